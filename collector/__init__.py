@@ -1,0 +1,58 @@
+"""An out-of-process profiling and debugging collector for machine-learning jobs.
+
+The public names are those listed here and in `collector.nodes`. Every other module is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from collector.client.client import Client, connect, flush
+from collector.client.client import ambient as _ambient
+from collector.errors import CollectorError, InputError, ServiceError
+
+if TYPE_CHECKING:
+    from collector.analysis.run import Run, open_run
+    from collector.service.embed import Server, serve
+    from collector.service.events import Event, SpanBatch
+    from collector.service.subscribers import Subscription
+
+step = _ambient.step
+span = _ambient.span
+dump = _ambient.dump
+
+# Loaded at first use, so that a job imports neither trio nor pyarrow.
+_LAZY = {
+    "Event": "collector.service.events",
+    "Run": "collector.analysis.run",
+    "Server": "collector.service.embed",
+    "SpanBatch": "collector.service.events",
+    "Subscription": "collector.service.subscribers",
+    "open_run": "collector.analysis.run",
+    "serve": "collector.service.embed",
+}
+
+__all__ = [
+    "Client",
+    "CollectorError",
+    "Event",
+    "InputError",
+    "Run",
+    "Server",
+    "ServiceError",
+    "SpanBatch",
+    "Subscription",
+    "connect",
+    "dump",
+    "flush",
+    "open_run",
+    "serve",
+    "span",
+    "step",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'collector' has no attribute {name!r}")
+        return getattr(importlib.import_module(_LAZY[name]), name)

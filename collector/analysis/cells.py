@@ -1,0 +1,44 @@
+"""The types of the tables' cells."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+TEXT, INTEGER, REAL = pa.string(), pa.int64(), pa.float64()
+INSTANT = pa.decimal128(19, 3)  # microseconds since the epoch, which a float cannot hold exactly
+
+
+def from_rows(columns: Mapping[str, pa.DataType], rows: Iterable[Sequence[Any]]) -> pa.Table:
+    values = list(zip(*rows, strict=True)) or [()] * len(columns)
+    arrays = [pa.array(each, kind) for each, kind in zip(values, columns.values(), strict=True)]
+    return pa.table(arrays, names=list(columns))
+
+
+def microseconds(nanoseconds: float) -> float:
+    return round(nanoseconds) / 1000
+
+
+def instants(nanoseconds: NDArray[Any], missing: NDArray[np.bool_] | None = None) -> pa.Array:
+    words = np.column_stack([nanoseconds, nanoseconds >> 63]).astype(np.int64)
+    present = None if missing is None else pa.py_buffer(np.packbits(~missing, bitorder="little"))
+    return pa.Array.from_buffers(INSTANT, len(words), [present, pa.py_buffer(words)])
+
+
+def device_name(device: int) -> str:
+    return "host" if device < 0 else str(device)
+
+
+def device_names(devices: NDArray[Any]) -> pa.ChunkedArray:
+    found, rows = np.unique(devices, return_inverse=True)
+    return texts_at(pa.array(map(device_name, found.tolist()), TEXT), rows)
+
+
+def texts_at(texts: pa.Array, rows: NDArray[Any]) -> pa.ChunkedArray:
+    """In pieces, because one array holds 2 GiB of text and kernels have long names."""
+    piece = 1 << 16
+    return pa.chunked_array(
+        [texts.take(rows[at : at + piece]) for at in range(0, len(rows), piece)], TEXT
+    )

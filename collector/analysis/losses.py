@@ -1,0 +1,41 @@
+"""What a reader must be told before trusting a run's numbers."""
+
+from collections.abc import Sequence
+
+from collector.analysis.dataset import Dataset
+from collector.protocol.packets import Counts
+from collector.store.schema import ClientRecord
+
+
+def counts(clients: Sequence[ClientRecord], what: str) -> Counts:
+    """The sums for `spans` or `dumps`."""
+    fates = ("recorded", "stored", "filtered", "dropped")
+    return Counts(
+        **{fate: sum(getattr(each, f"{what}_{fate}") for each in clients) for fate in fates}
+    )
+
+
+def warnings(dataset: Dataset) -> list[str]:
+    """Ask after reading the data: a damaged file is found only when it is read."""
+    clients, found = dataset.clients, []
+    for what in ("spans", "dumps"):
+        if (sums := counts(clients, what)).dropped:
+            found.append(f"{sums.dropped:,} of {sums.recorded:,} {what} were dropped.")
+    if dropped := sum(each.attributes_dropped for each in clients):
+        found.append(f"the attributes of {dropped:,} spans were dropped.")
+    if unfinished := sum(each.spans_unfinished for each in clients):
+        found.append(
+            f"{unfinished:,} spans were still open when their process ended. "
+            "They are kept as unfinished, and are in no statistic."
+        )
+    states = [state for folder in dataset.folders for state in folder.part_states]
+    if "live" in states:
+        found.append("the run is still being recorded; this is what has arrived so far.")
+    if cut := [each for each in clients if each.state == "cut"]:
+        who = ", ".join(f"rank {each.rank} (pid {each.pid})" for each in cut[:3])
+        who += f" and {len(cut) - 3} more" if len(cut) > 3 else ""
+        died = " The service was killed." if {"crashed", "recovered"} & set(states) else ""
+        found.append(f"the tail is unknown for {who}: the connection ended early.{died}")
+    found += dataset.table("warnings")["text"].to_pylist()
+    found += [problem for folder in dataset.folders for problem in folder.problems]
+    return list(dict.fromkeys(found))

@@ -1,0 +1,82 @@
+"""The tables by name, and the pool that builds them."""
+
+import concurrent.futures
+import os
+from collections.abc import Callable, Iterator, Sequence
+
+import attrs
+import pyarrow as pa
+
+from collector.analysis.dataset import Columns, Dataset, Labels, Mask
+
+
+@attrs.frozen(kw_only=True)
+class Needs:
+    """The span columns and the stored tables that an assembler reads."""
+
+    columns: tuple[str, ...] = ()
+    tables: tuple[str, ...] = ()
+
+
+class Inputs:
+    """What an assembler is given: the data that it declared, loaded when it asks, and no more."""
+
+    def __init__(self, dataset: Dataset, needs: Needs) -> None:
+        self._dataset = dataset
+        self._needs = needs
+
+    @property
+    def labels(self) -> Labels:
+        return self._dataset.labels
+
+    @property
+    def has_device_tasks(self) -> bool:
+        return self._dataset.has_device_tasks
+
+    def spans(self, labels: Mask) -> Iterator[Columns]:
+        return self._dataset.spans(self._needs.columns, labels)
+
+    def all_spans(self, labels: Mask) -> Columns:
+        return self._dataset.all_spans(self._needs.columns, labels)
+
+    def table(self, name: str) -> pa.Table:
+        if name not in self._needs.tables:
+            raise LookupError(f"the assembler did not declare that it needs {name}")
+        return self._dataset.table(name)
+
+
+Assemble = Callable[[Inputs], pa.Table]
+
+
+@attrs.frozen
+class Assembler:
+    assemble: Assemble
+    needs: Needs
+    fed_by: str  # what would have to be recorded, for when the table is empty
+
+    def __call__(self, dataset: Dataset) -> pa.Table:
+        return self.assemble(Inputs(dataset, self.needs))
+
+
+ASSEMBLERS: dict[str, Assembler] = {}
+
+
+def assembler(needs: Needs, *, fed_by: str) -> Callable[[Assemble], Assemble]:
+    """Registers a function as the table of its name."""
+
+    def register(assemble: Assemble) -> Assemble:
+        ASSEMBLERS[assemble.__name__] = Assembler(assemble, needs, fed_by)
+        return assemble
+
+    return register
+
+
+def build(dataset: Dataset, names: Sequence[str]) -> dict[str, pa.Table | Exception]:
+    """The tables, side by side. One that fails gives its error in its place."""
+    with concurrent.futures.ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+        futures = {name: pool.submit(ASSEMBLERS[name], dataset) for name in names}
+    results: dict[str, pa.Table | Exception] = {}
+    for name, future in futures.items():
+        error = future.exception()
+        results[name] = error if isinstance(error, Exception) else future.result()
+    return results

@@ -1,0 +1,77 @@
+"""`open_run`: a run's tables from Python."""
+
+import json
+import os
+from pathlib import Path
+
+import pyarrow as pa
+
+from collector.analysis import losses
+from collector.analysis.dataset import Dataset
+from collector.analysis.overview import overview
+from collector.analysis.registry import ASSEMBLERS
+from collector.analysis.text import overview_text
+from collector.errors import InputError, suggest
+from collector.protocol.packets import Counts
+from collector.store.reader import RunFolder
+from collector.store.schema import SCHEMAS
+
+
+class Run:
+    """A run as it was when it was opened. Open it again to see what has arrived since."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.name = folder.name
+        self.path = folder.path
+        self._folder = folder
+        self._dataset = Dataset([folder])
+
+    def __repr__(self) -> str:
+        return overview_text(overview(self._dataset), self.warnings)
+
+    @property
+    def spans(self) -> Counts:
+        """What became of the run's spans: recorded = stored + filtered + dropped."""
+        return losses.counts(self._dataset.clients, "spans")
+
+    @property
+    def dumps(self) -> Counts:
+        """The same for its dumps."""
+        return losses.counts(self._dataset.clients, "dumps")
+
+    @property
+    def warnings(self) -> list[str]:
+        """Losses, unknown tails, repairs and anything else that a reader should know."""
+        return losses.warnings(self._dataset)
+
+    @property
+    def table_names(self) -> list[str]:
+        return list(dict.fromkeys([*ASSEMBLERS, *SCHEMAS, *self._folder.table_names()]))
+
+    def table(self, name: str) -> pa.Table:
+        """A summary table, or a stored one, whole and in memory. Raises InputError.
+
+        `spans` comes with its labels' texts. The run's warnings are in the schema's metadata.
+        """
+        if name not in self.table_names:
+            raise InputError(f"the run has no table {name!r}. {suggest(name, self.table_names)}")
+        if name in ASSEMBLERS:
+            table = ASSEMBLERS[name](self._dataset)
+        elif name == "clients":
+            rows = [record.row() for record in self._dataset.clients]
+            table = pa.Table.from_pylist(rows, SCHEMAS[name]).drop_columns(["revision", "resume"])
+        elif name == "labels":
+            table = self._dataset.labels.table[:-1]
+        else:
+            table = self._folder.table(name)
+        if name == "spans":
+            labels = self._dataset.labels
+            texts = labels.table.drop_columns("label").take(labels.rows(table["label"]))
+            table = pa.table(texts.columns + table.columns, texts.column_names + table.column_names)
+        found = self.warnings
+        return table.replace_schema_metadata({"warnings": json.dumps(found)} if found else None)
+
+
+def open_run(path: str | os.PathLike[str]) -> Run:
+    """Opens a run folder, which may be live or left by a crash. Raises InputError."""
+    return Run(RunFolder(Path(path)))

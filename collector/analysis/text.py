@@ -1,0 +1,100 @@
+"""Results as text for a person. Users' names never reach a terminal raw."""
+
+import decimal
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from collector.analysis.overview import Overview
+from collector.printable import printable
+
+DEFAULT_WIDTH = 100
+MISSING = "N/A"
+_MIN_NAME_WIDTH = 24
+_MAX_PADDED_WIDTH = 80  # with no width to keep to, a longer name just sticks out
+
+
+def duration(nanoseconds: float) -> str:
+    for unit, size in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):
+        if abs(nanoseconds) >= size:
+            value = nanoseconds / size
+            return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
+    return f"{nanoseconds:.0f} ns"
+
+
+def table_lines(table: pa.Table, width: int | None, *, brief: bool = False) -> Iterator[str]:
+    """Aligned lines. With a `width`, long texts are shortened. `brief` rounds, and adds units."""
+    columns, is_text = [], []
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        title = re.sub(r"\((us|%)\)$", "", name) if brief else name
+        columns.append([printable(title), *(_cell(v, name, brief) for v in column.to_pylist())])
+        is_text.append(pa.types.is_string(column.type) or pa.types.is_list(column.type))
+    widths = [max(map(_cells_wide, cells)) for cells in columns]
+    if width is None:
+        widths = [min(each, _MAX_PADDED_WIDTH) for each in widths]
+    else:
+        while (excess := sum(widths) + 2 * (len(widths) - 1) - width) > 0:
+            widest = max(range(len(widths)), key=lambda at: widths[at] * is_text[at])
+            if not is_text[widest] or widths[widest] <= _MIN_NAME_WIDTH:
+                break
+            widths[widest] = max(_MIN_NAME_WIDTH, widths[widest] - (excess + 1) // 2)
+            columns[widest] = [_shortened(cell, widths[widest]) for cell in columns[widest]]
+    for cells in zip(*columns, strict=True):
+        pads = (" " * (each - _cells_wide(cell)) for cell, each in zip(cells, widths, strict=True))
+        padded = zip(cells, pads, is_text, strict=True)
+        yield "  ".join(cell + pad if left else pad + cell for cell, pad, left in padded).rstrip()
+
+
+def _cell(value: Any, column: str, brief: bool) -> str:
+    if value is None:
+        return "-" if brief else MISSING
+    if isinstance(value, float | decimal.Decimal):
+        if brief and column.endswith("(us)"):
+            return duration(float(value) * 1000)
+        if brief and column.endswith("(%)"):
+            return f"{value:.1f}%"
+        return f"{value:.3f}" if column.endswith(")") or column == "Variance" else f"{value:.6g}"
+    return f"{value:,}" if brief and column == "Count" else printable(str(value))
+
+
+def _cells_wide(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len  # only here: it is slow to import
+
+    return cell_len(text)
+
+
+def _shortened(text: str, width: int) -> str:
+    if _cells_wide(text) <= width:
+        return text
+    text = text[: width - 1]
+    while _cells_wide(text) >= width:
+        text = text[:-1]
+    return f"{text}…"
+
+
+def overview_text(view: Overview, warnings: Sequence[str], width: int = DEFAULT_WIDTH) -> str:
+    facts: dict[str, Any] = view.facts
+    parts = [_counted(facts["processes"], "process", "processes")]
+    for what in ("span", "dump"):
+        sums = facts[f"{what}s"]
+        if sums["recorded"] or what == "span":
+            others = [f"{sums[fate]:,} {fate}" for fate in ("filtered", "dropped") if sums[fate]]
+            parts.append(
+                _counted(sums["stored"], what, f"{what}s")
+                + (f" ({', '.join(others)})" if others else "")
+            )
+    lines = [f"{printable(facts['run'])}: {', '.join(parts)}"]
+    for section in view.sections:
+        lines += ["", printable(section.title)]
+        lines += [f"  {line}" for line in table_lines(section.table, width - 2, brief=True)]
+    if warnings:
+        lines += ["", *(f"warning: {printable(each)}" for each in warnings)]
+    return "\n".join(lines)
+
+
+def _counted(count: int, one: str, many: str) -> str:
+    return f"{count:,} {one if count == 1 else many}"

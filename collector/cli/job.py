@@ -1,0 +1,83 @@
+"""Runs the user's command as if it had been started directly."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+
+_FORWARDED = (
+    signal.SIGHUP,
+    signal.SIGINT,
+    signal.SIGQUIT,
+    signal.SIGTERM,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+)
+_WITNESS_WAIT_S = 0.1
+
+
+def run_job(command: Sequence[str], environment: Mapping[str, str]) -> int:
+    """The exit status, or minus the signal that ended it. Raises OSError if it cannot start."""
+    with _Witness() as witness:
+        early: list[int] = []
+        job: subprocess.Popen[bytes] | None = None
+
+        def forward(number: int, _: object) -> None:
+            if job is None:
+                early.append(number)
+            elif not witness.also_got(number):
+                job.send_signal(number)
+
+        # Left in place afterwards: a second Ctrl-C must not cut off the storing of the run.
+        for number in _FORWARDED:
+            if signal.getsignal(number) is not signal.SIG_IGN:  # nohup's choice is inherited
+                signal.signal(number, forward)
+        job = subprocess.Popen(command, env=environment, close_fds=False)
+        for each in early:
+            job.send_signal(each)
+        return job.wait()
+
+
+def restore_interrupts() -> None:
+    """Lets Ctrl-C and SIGTERM work again, once the run is stored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+class _Witness:
+    """An idle process beside the job, which dies of any signal that is sent to them all.
+
+    A terminal, Slurm and systemd signal every process, so the job has that signal already. `kill`
+    signals only this one, which must pass it on. Either way the job gets it once.
+    """
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> "_Witness":
+        with contextlib.suppress(OSError):
+            self._process = subprocess.Popen(
+                ["/bin/sh", "-c", "ulimit -c 0; exec cat"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env={"PATH": os.defpath},
+            )
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            process.communicate()
+
+    def also_got(self, number: int) -> bool:
+        if self._process is None:
+            return number == signal.SIGINT
+        try:
+            status = self._process.wait(_WITNESS_WAIT_S)
+        except subprocess.TimeoutExpired:
+            return False
+        self.__exit__()
+        self.__enter__()
+        return status == -number

@@ -1,0 +1,60 @@
+"""The entry point. Only this turns errors into text and an exit status."""
+
+import contextlib
+import os
+import sys
+from typing import NoReturn
+
+import click
+
+from collector.cli import background, reading, recording
+from collector.cli.output import say
+from collector.errors import CollectorError, InputError, NoServiceError
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="op-collector", prog_name="collector")
+def commands() -> None:
+    """Profile and debug machine-learning jobs from outside their process.
+
+    \b
+    Example:
+      collector run -o runs/first -- python train.py
+      collector summary runs/first
+    """
+
+
+for _command in (*recording.COMMANDS, *reading.COMMANDS, *background.COMMANDS):
+    commands.add_command(_command)
+
+
+def main() -> NoReturn:
+    sys.exit(_status())
+
+
+def _status() -> int:
+    with contextlib.suppress(AttributeError):  # a name that the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        status = commands.main(prog_name="collector", standalone_mode=False)
+        sys.stdout.flush()
+        return int(status or 0)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return 2
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "collector"
+        say(f"{error.format_message()} See `{command} --help`.")
+        return 2
+    except CollectorError as error:
+        say(str(error))
+        return 2 if isinstance(error, InputError | NoServiceError) else 3
+    except (click.Abort, KeyboardInterrupt):
+        return 130
+    except BrokenPipeError:  # `| head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        say(f"{where}{error.strerror or error}. Check the path, its permissions and the disk.")
+        return 3

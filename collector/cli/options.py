@@ -1,0 +1,60 @@
+"""Options that several commands share."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+Command = Callable[..., Any]
+
+PATH = click.Path(path_type=Path, readable=False)
+
+address = click.option(
+    "--address",
+    metavar="unix:PATH",
+    help="The service. Default: $COLLECTOR_ADDRESS, else a private socket of this user.",
+)
+config = click.option(
+    "--config", type=PATH, metavar="FILE", help="A TOML file of settings and nodes."
+)
+output_format = click.option(
+    "--format", "output_format", type=click.Choice(["text", "csv", "json"]), default="text"
+)
+
+_CAPTURE: dict[str, dict[str, Any]] = {
+    "kernel_name": {"metavar": "PATTERNS", "help": "Prefixes or globs joined by |, or regex:EXPR."},
+    "launch_skip_before_match": {
+        "type": int,
+        "metavar": "N",
+        "help": "Skip N launches of any name.",
+    },
+    "launch_skip": {"type": int, "metavar": "N", "help": "Skip the first N launches that match."},
+    "launch_count": {"type": int, "metavar": "N", "help": "Capture N launches on each device."},
+    "kill": {"is_flag": True, "default": None, "help": "End the job when that count is reached."},
+    "range": {"metavar": "NAME", "help": "Only launches inside a range or module of this name."},
+    "steps": {"metavar": "100-110", "help": "Only these steps, from 0, both ends included."},
+    "ranks": {"metavar": "0,8-15", "help": "Only these ranks."},
+    "record": {"metavar": "KINDS", "help": "Only these span kinds, such as op,kernel."},
+}
+
+
+def _grouped(keyword: str, options: dict[str, dict[str, Any]]) -> Callable[[Command], Command]:
+    """Adds the options, and passes the command those that were given as one dictionary."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def gather(**given: Any) -> Any:
+            values = {name: given.pop(name) for name in options}
+            return command(**given, **{keyword: {k: v for k, v in values.items() if v is not None}})
+
+        decorated: Command = gather
+        for name, settings in reversed(options.items()):
+            decorated = click.option(f"--{name.replace('_', '-')}", **settings)(decorated)
+        return decorated
+
+    return decorate
+
+
+capture = _grouped("capture", _CAPTURE)

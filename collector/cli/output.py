@@ -1,0 +1,84 @@
+"""Writes results to stdout or a file, and messages to stderr."""
+
+import csv
+import decimal
+import json
+import math
+import shutil
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TextIO
+
+from collector.printable import printable
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_BATCH_ROWS = 8192
+
+
+def say(message: str) -> None:
+    print(f"collector: {printable(message)}", file=sys.stderr)
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        say(f"warning: {warning}")
+
+
+def screen_width(stream: TextIO) -> int | None:
+    return shutil.get_terminal_size().columns if stream.isatty() else None
+
+
+def write_table(table: "pa.Table", output_format: str, stream: TextIO) -> None:
+    if output_format == "text":
+        from collector.analysis.text import table_lines
+
+        stream.writelines(f"{line}\n" for line in table_lines(table, screen_width(stream)))
+    elif output_format == "csv":
+        writer = csv.writer(stream, lineterminator="\n")
+        writer.writerow(map(_csv_cell, table.column_names))
+        writer.writerows(map(_csv_cell, row) for row in _rows(table))
+    else:
+        stream.writelines(json_pieces(table))
+        stream.write("\n")
+
+
+def json_pieces(value: Any) -> Iterator[str]:
+    """JSON in which a table is a list of objects, and a decimal keeps all its digits."""
+    if hasattr(value, "column_names"):
+        keys = [f"{json.dumps(name)}: " for name in value.column_names]
+        yield "["
+        for index, row in enumerate(_rows(value)):
+            cells = ", ".join(key + _json_cell(cell) for key, cell in zip(keys, row, strict=True))
+            yield f"{',' if index else ''}\n  {{{cells}}}"
+        yield "\n]"
+    elif isinstance(value, dict):
+        yield "{"
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{', ' if index else ''}{json.dumps(key)}: "
+            yield from json_pieces(item)
+        yield "}"
+    else:
+        yield _json_cell(value)
+
+
+def _rows(table: "pa.Table") -> Iterator[tuple[Any, ...]]:
+    for batch in table.to_batches(_BATCH_ROWS):
+        yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
+
+
+def _json_cell(value: Any) -> str:
+    if isinstance(value, decimal.Decimal):
+        return format(value, "f")
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(str(value))  # JSON has no such numbers
+    return json.dumps(value, default=str)
+
+
+def _csv_cell(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    # A spreadsheet would run it as a formula.
+    return printable(f"'{value}" if value.lstrip().startswith(_FORMULA_STARTS) else value)

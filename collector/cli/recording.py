@@ -1,0 +1,182 @@
+"""`run` and `import`: the commands that make a run."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from collector.cli import options
+from collector.cli.output import say, screen_width, warn
+from collector.errors import CollectorError, InputError, NoServiceError
+
+if TYPE_CHECKING:
+    from collector.cli.destination import Destination, Request
+
+COULD_NOT_START, CANNOT_EXECUTE, NO_SUCH_COMMAND = 125, 126, 127
+_SHARED_SERVICE_WAIT_S = 5.0
+
+
+def _destination_options(command: options.Command) -> options.Command:
+    for option in (
+        options.capture,
+        options.config,
+        click.option("--append", is_flag=True, help="Add to a run that exists."),
+        click.option("--name", help="The run's name."),
+        click.option("--address", metavar="unix:PATH", help="Record through a running service."),
+        click.option(
+            "-o",
+            "--output",
+            type=options.PATH,
+            metavar="RUN",
+            help="The run's folder. Default: a new one in runs/.",
+        ),
+    ):
+        command = option(command)
+    return command
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@_destination_options
+@click.argument("command", nargs=-1, required=True)
+def run(command: tuple[str, ...], **given: Any) -> int:
+    """Run COMMAND and record it.
+
+    The command's input, output and exit status stay its own. A summary follows on stderr.
+
+    \b
+    Example:
+      collector run -o runs/first --steps 10-20 -- python train.py
+    """
+    from collector.cli import job
+    from collector.cli.destination import Request, open_destination
+
+    if shutil.which(command[0]) is None:
+        if os.sep in command[0] and os.path.exists(command[0]):
+            say(f"{command[0]} is not executable. Put its interpreter first, or chmod +x it.")
+            return CANNOT_EXECUTE
+        remedy = f"Try: python {command[0]}" if command[0].endswith(".py") else "Check your PATH."
+        say(f"there is no command {command[0]!r}. {remedy}")
+        return NO_SUCH_COMMAND
+    status = None
+    try:
+        with open_destination(Request(stem=_stem(command), **given)) as destination:
+            try:
+                status = job.run_job(command, _environment(destination))
+            except OSError as error:
+                say(
+                    f"cannot run {command[0]}: {error.strerror}. Check its first line and its mode."
+                )
+                return NO_SUCH_COMMAND if isinstance(error, FileNotFoundError) else CANNOT_EXECUTE
+            if given["address"] is not None:
+                _wait_until_stored(destination)
+        job.restore_interrupts()
+        if status < 0:
+            say(f"the job was ended by {signal.strsignal(-status)} (signal {-status}).")
+        _print_summary(destination.folder)
+    except (CollectorError, OSError) as error:
+        if status is None and isinstance(error, InputError):
+            raise
+        with contextlib.suppress(OSError):
+            say(str(error))
+    if status is None:
+        return COULD_NOT_START
+    return status if status >= 0 else 128 - status
+
+
+def _stem(command: tuple[str, ...]) -> str:
+    scripts = [word for word in command if word.endswith((".py", ".sh"))]
+    return Path(scripts[0] if scripts else command[0]).stem
+
+
+def _environment(destination: "Destination") -> dict[str, str]:
+    from collector.client.identity import CAPTURE_VARIABLE, RUN_VARIABLE
+    from collector.protocol.address import ADDRESS_VARIABLE
+
+    return os.environ | {
+        ADDRESS_VARIABLE: f"unix:{destination.socket}",
+        RUN_VARIABLE: destination.name,
+        CAPTURE_VARIABLE: json.dumps(destination.capture),
+    }
+
+
+def _wait_until_stored(destination: "Destination") -> None:
+    """Other clients may keep the run open, so this waits only for a while."""
+    from collector.client.connection import command
+    from collector.protocol.packets import Status
+
+    deadline = time.monotonic() + _SHARED_SERVICE_WAIT_S
+    with contextlib.suppress(NoServiceError):
+        while time.monotonic() < deadline:
+            clients = command(destination.socket, Status())["clients"]
+            if all(client["run"] != destination.name for client in clients):
+                return
+            time.sleep(0.02)
+
+
+def _print_summary(folder: Path) -> None:
+    from collector.analysis import losses
+    from collector.analysis.dataset import Dataset
+    from collector.analysis.overview import overview
+    from collector.analysis.text import DEFAULT_WIDTH, overview_text
+    from collector.store import layout
+    from collector.store.reader import RunFolder
+
+    if not layout.part_folders(folder):
+        say("the job recorded nothing. Mark its work with collector.span(...).")
+        return
+    dataset = Dataset([RunFolder(folder)])
+    width = screen_width(sys.stderr) or DEFAULT_WIDTH
+    print(
+        f"\n{overview_text(overview(dataset), losses.warnings(dataset), width)}\n", file=sys.stderr
+    )
+    say(f"the run is in {folder}")
+
+
+@click.command("import")
+@click.argument("traces", nargs=-1, required=True, type=options.PATH)
+@_destination_options
+def import_(traces: tuple[Path, ...], **given: Any) -> int:
+    """Make a run from the TRACES of another profiler.
+
+    They go through the service like a live job, so the capture options apply. Prints the run's
+    folder.
+
+    \b
+    Example:
+      collector import trace.json.gz -o runs/gemms --kernel-name '*gemm*'
+    """
+    from collector.analysis.run import open_run
+    from collector.cli.destination import Request
+
+    stem = traces[0].resolve().name.partition(".")[0] or "import"
+    imported = open_run(folder := import_traces(traces, Request(stem=stem, **given)))
+    warn(imported.warnings)
+    spans = imported.spans
+    say(f"{spans.stored:,} spans stored, {spans.filtered:,} filtered, {spans.dropped:,} dropped.")
+    print(folder)
+    return 3 if spans.dropped else 0
+
+
+def import_traces(paths: tuple[Path, ...], request: "Request") -> Path:
+    """A trace that cannot be read leaves no run, and adds nothing to one that exists."""
+    from collector.cli.destination import open_destination
+    from collector.importers.send import send
+    from collector.importers.sources import find_traces, read_traces
+    from collector.protocol.capture import CaptureOptions
+
+    CaptureOptions.parse(request.capture)  # before the long part
+    traces = list(read_traces(find_traces(paths)))
+    with open_destination(request) as to:
+        while traces:
+            send(traces.pop(0), to.socket, run=to.name, capture=to.capture)
+    return to.folder
+
+
+COMMANDS = (run, import_)

@@ -1,0 +1,1 @@
+"""What runs inside the job. Nothing here imports trio, pyarrow or rich."""

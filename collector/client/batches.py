@@ -1,0 +1,103 @@
+"""`add_spans`: spans that were timed elsewhere, such as on a device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+from numpy.typing import ArrayLike
+
+from collector.client.frame import ID
+from collector.client.recorder import Recorder
+from collector.errors import InputError, suggest
+from collector.protocol import codec
+from collector.protocol.kinds import DECIDED, DEVICE_KINDS, HOST_KINDS, IN_RANGE, KINDS, NONE
+from collector.protocol.memory import PACKETS
+from collector.protocol.packets import SPAN_COLUMNS, Column, Spans, repeated
+
+Texts = str | Sequence[str]
+
+BATCH_SPANS = 32_768
+
+
+def add_spans(
+    recorder: Recorder | None,
+    kind: str,
+    texts: dict[str, Texts],
+    numbers: dict[str, ArrayLike | None],
+) -> None:
+    """Checks the arguments, whether or not there is a service, and records the spans.
+
+    `texts` are the label's name, op_type, engine, level and origin; `numbers` are span columns.
+    """
+    if kind not in KINDS:
+        raise InputError(f"there is no span kind {kind!r}. {suggest(str(kind), KINDS)}")
+    if kind in DEVICE_KINDS and numbers["device"] is None:
+        numbers["device"] = 0
+    if kind in HOST_KINDS:
+        numbers["device"] = None
+    count = np.size(numbers["start_ns"])  # type: ignore[arg-type]
+    columns = {n: _column(n, value, count) for n, value in numbers.items() if value is not None}
+    for name, value in texts.items():
+        if not isinstance(value, str) and len(value) != count:
+            raise InputError(f"{name} has {len(value)} values for {count} spans. Give one or all.")
+    if recorder is None or not count:
+        return
+    writer, scope = recorder.writer, recorder.scope()
+    is_disabled = kind not in recorder.kinds and recorder.rule is None
+    if is_disabled or (scope.asked and not scope.captured):
+        writer.count("spans_filtered", count)
+        return
+    context = {
+        "step": recorder.step,
+        "parent": recorder.innermost()[ID],
+        "thread": NONE if "device" in columns else recorder.thread.id,
+        "flags": DECIDED * scope.asked | IN_RANGE * scope.in_range,
+    }
+    for name, constant in context.items():
+        if name not in columns and constant != NONE:
+            columns[name] = repeated(name, constant, count)
+    spans = Spans(label=_labels(recorder, kind, texts, count), **columns)  # type: ignore[arg-type]
+    if count > BATCH_SPANS and recorder.rule is not None:
+        # The rule counts in the order of starts, and sees one batch at a time.
+        spans = spans.select(np.argsort(spans.start_ns, kind="stable"))
+    for at in range(0, count, BATCH_SPANS):
+        batch = spans.select(slice(at, at + BATCH_SPANS))
+        with writer.guards[PACKETS] as alone:
+            total = recorder.batch_total + len(batch)
+            if alone and writer.write(PACKETS, codec.encode(attrs.evolve(batch, total=total))):
+                recorder.batch_total = total
+            else:
+                writer.count("spans_dropped", len(batch))
+
+
+def _column(name: str, value: ArrayLike, count: int) -> Column:
+    array: Any = np.asarray(value)
+    if array.shape not in ((), (count,)):
+        raise InputError(f"{name} has shape {array.shape} for {count} spans. Give one or all.")
+    if array.size:
+        least, most = 0 if name == "duration_ns" else NONE, np.iinfo(SPAN_COLUMNS[name]).max
+        least = -(2**62) if name == "start_ns" else least
+        # A NaN fails both comparisons.
+        if array.dtype.kind not in "iuf" or not (least <= array.min() and array.max() < most):
+            raise InputError(f"{name} must hold whole numbers from {least} up. Check its values.")
+        if array.dtype.kind == "f":
+            array = np.rint(array)
+    return np.broadcast_to(array.astype(SPAN_COLUMNS[name], copy=False), (count,))
+
+
+def _labels(recorder: Recorder, kind: str, texts: dict[str, Texts], count: int) -> Column:
+    varying = [name for name, value in texts.items() if not isinstance(value, str)]
+
+    class Ids(dict[Any, int]):
+        def __missing__(self, key: Any) -> int:
+            values = key if len(varying) != 1 else (key,)
+            fields = {**texts, **dict(zip(varying, values, strict=True))}
+            name, *details = (str(field) for field in fields.values())
+            self[key] = number = recorder.writer.label(name, kind, *details)
+            return number
+
+    if not varying:
+        return repeated("label", Ids()[()], count)
+    keys = texts[varying[0]] if len(varying) == 1 else zip(*map(texts.get, varying), strict=True)
+    return np.fromiter(map(Ids().__getitem__, keys), np.int32, count)

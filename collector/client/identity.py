@@ -1,0 +1,65 @@
+"""What a process can tell about itself from its environment."""
+
+import functools
+import json
+import os
+import sys
+import time
+from typing import Any
+
+from collector.errors import InputError
+
+RUN_VARIABLE = "COLLECTOR_RUN"
+CAPTURE_VARIABLE = "COLLECTOR_CAPTURE"
+
+# Set by torchrun, Open MPI, MPICH and Slurm, from the innermost launcher to the outermost.
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+_VISIBLE_DEVICE_VARIABLES = (
+    "ASCEND_RT_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "CUDA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+)
+
+
+def rank() -> int:
+    for name in _RANK_VARIABLES:
+        value = os.environ.get(name, "")
+        if value.isdecimal() and int(value) < 2**31:
+            return int(value)
+    return 0
+
+
+def run_name() -> str:
+    return os.environ.get(RUN_VARIABLE) or _own_run_name()
+
+
+@functools.cache  # so that a forked child joins its parent's run
+def _own_run_name() -> str:
+    script = os.path.splitext(os.path.basename(sys.argv[0] if sys.argv else ""))[0]
+    stem = script if script[:1].isalnum() else "python"
+    return f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+
+
+def capture() -> dict[str, Any]:
+    """The capture options that `collector run` passed down."""
+    try:
+        return dict(json.loads(os.environ.get(CAPTURE_VARIABLE) or "{}"))
+    except (ValueError, TypeError):
+        raise InputError(f"${CAPTURE_VARIABLE} is not a JSON object. Unset it.") from None
+
+
+def physical_device(logical: int) -> str:
+    """The machine's name for a device, which the process knows by its place in a visible list."""
+    for name in _VISIBLE_DEVICE_VARIABLES:
+        visible = [each.strip() for each in os.environ.get(name, "").split(",") if each.strip()]
+        if logical < len(visible):
+            return visible[logical]
+    return str(logical)
+
+
+def epoch_offset_ns() -> int:
+    """What to add to the monotonic clock to get the time since the epoch."""
+    samples = [(time.monotonic_ns(), time.time_ns(), time.monotonic_ns()) for _ in range(5)]
+    before, now, after = min(samples, key=lambda sample: sample[2] - sample[0])
+    return now - (before + after) // 2

@@ -1,0 +1,173 @@
+"""Writes records, labels and frames into the Python lane of a client's memory.
+
+All Python threads share one lane. A span record needs no lock: the interpreter switches threads
+and runs signal handlers only around calls and loops, and there is none between taking a ring
+position and the call that fills it.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Literal
+
+import msgpack
+
+from collector.client.link import Link
+from collector.client.segment import PYTHON_LANE, Segment, private_memory
+from collector.client.warn import warn_once
+from collector.protocol import codec
+from collector.protocol.kinds import KINDS
+from collector.protocol.memory import (
+    ATTRIBUTES,
+    COUNTER_WORDS,
+    LABELS,
+    RECORD,
+    SPANS,
+    Lane,
+    tail_word,
+)
+from collector.protocol.packets import Label, Labels
+
+OnFull = Literal["drop", "block"]
+
+MAX_LABELS = 100_000  # the job and the service each keep them all
+MAX_NAME_CHARS = 4096
+MAX_ATTRIBUTE_BYTES = 16_384
+OVERFLOW_NAME = "<too many names>"
+BLOCK_WITHOUT_SERVICE_S = 30.0  # long enough for a restart
+
+_SPAN_TAIL = tail_word(SPANS)
+
+
+class Writer:
+    """The Python lane. `Span` reads `spans`, `head` and `limit` directly, for speed."""
+
+    def __init__(self, segment: Segment, link: Link, on_full: OnFull) -> None:
+        self.link = link
+        self.blocks = on_full == "block"
+        self._geometry = segment.geometry
+        self._map(Lane(segment.memory, segment.geometry, PYTHON_LANE))
+        self.head = 0
+        self.limit = self._geometry.span_slots  # the first position that may not be free
+        self.mask = self._geometry.span_slots - 1
+        # Byte offsets, with the lowest on top so that few pages are touched.
+        self.free_slots = list(range(len(self.open) - RECORD.size, -1, -RECORD.size))
+        self._labels: dict[tuple[str, ...], int] = {}
+        self._overflow = {kind: self.label(OVERFLOW_NAME, kind) for kind in KINDS}
+
+    def _map(self, lane: Lane) -> None:
+        self.spans, self.open, self.words = lane.spans, lane.open, lane.words
+        self.open_words = lane.open.cast("Q")
+        self.rings = lane.rings
+        self.guards = {region: Guard() for region in lane.rings}
+
+    def abandon(self, segment: Segment) -> None:
+        """In a forked child: spans that were open at the fork end in memory that nobody reads."""
+        self._map(Lane(private_memory(len(segment.memory)), segment.geometry, PYTHON_LANE))
+        self.blocks = False
+
+    def count(self, counter: str, amount: int = 1) -> None:
+        self.words[COUNTER_WORDS[counter]] += amount
+
+    def write_span(self, *fields: int) -> None:
+        """Adds a finished span, given as the fields of a record before its stamp."""
+        start, end, child, span_id, parent, step, label, thread = fields
+        while True:
+            if (head := self.head) < self.limit:
+                self.head = stamp = head + 1
+                at = (head & self.mask) << 6
+                RECORD.pack_into(
+                    self.spans, at, start, end, child, span_id, parent, step, label, thread, stamp
+                )
+                return
+            if not self._find_span_room() and not self.wait_if_blocking(self._find_span_room):
+                self.count("spans_dropped")
+                return
+
+    def _find_span_room(self) -> bool:
+        self.limit = self.words[_SPAN_TAIL] + self._geometry.span_slots
+        return self.head < self.limit
+
+    def label(self, name: str, kind: str, *details: str) -> int:
+        """The id of a label, which is sent if it is new. `details` follow `Label`'s fields."""
+        key = (name, kind, *details)
+        known = self._labels.get(key)
+        if known is not None:
+            return known
+        with self.guards[LABELS] as alone:
+            if key in self._labels:
+                return self._labels[key]
+            if alone and len(self._labels) < MAX_LABELS:
+                names = ("name", "kind", "op_type", "engine", "level", "origin", "shapes", "dtypes")
+                fields = {n: text[:MAX_NAME_CHARS] for n, text in zip(names, key, strict=False)}
+                number = len(self._labels) * self._geometry.lanes + PYTHON_LANE
+                frame = codec.encode(Labels(labels=(Label(id=number, **fields),)))
+                ring = self.rings[LABELS]
+                if ring.head + len(frame) <= ring.size and len(name) <= 16 * MAX_NAME_CHARS:
+                    ring.write(frame)
+                    self._labels[key] = number
+                    return number
+        if alone:
+            warn_once(
+                "names",
+                f"too many distinct span names; further ones are recorded as {OVERFLOW_NAME}. "
+                "Put what varies, such as a request id, in the span's attributes.",
+            )
+        return self._overflow[kind]
+
+    def is_overflow(self, label: int) -> bool:
+        return label < len(KINDS) * self._geometry.lanes
+
+    def write_attributes(self, span_id: int, text: str) -> None:
+        pair = msgpack.packb((span_id, text), unicode_errors="backslashreplace")
+        with self.guards[ATTRIBUTES] as alone:
+            if not (alone and len(pair) <= MAX_ATTRIBUTE_BYTES and self.write(ATTRIBUTES, pair)):
+                self.count("attributes_dropped")
+
+    def write(self, region: int, *pieces: bytes | memoryview) -> bool:
+        """Adds the pieces to a ring, whole or not at all. The caller holds the ring's guard."""
+        ring = self.rings[region]
+        most = ring.size - sum(map(len, pieces))
+        if ring.used > most and not self.wait_if_blocking(lambda: ring.used <= most):
+            return False
+        ring.write(*pieces)
+        if ring.used > ring.size // 16:
+            self.link.wake()
+        return True
+
+    def wait_if_blocking(self, has_room: Callable[[], bool]) -> bool:
+        return self.blocks and self.wait(has_room, self._service_may_return)
+
+    def wait(self, has_room: Callable[[], bool], is_worth_it: Callable[[], bool]) -> bool:
+        """Polls for room: the service frees it with a plain store, which wakes nobody."""
+        self.link.wake()
+        pause = 0.0001
+        while not has_room():
+            if not is_worth_it():
+                return False
+            time.sleep(pause)
+            pause = min(pause * 1.5, 0.01)
+        return True
+
+    def _service_may_return(self) -> bool:
+        lost_at = self.link.lost_at
+        if lost_at is None:
+            return True
+        return self.link.was_connected and time.monotonic() - lost_at < BLOCK_WITHOUT_SERVICE_S
+
+
+class Guard:
+    """A lock that tells a thread when it has interrupted itself, as a signal handler can."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._depth = 0
+
+    def __enter__(self) -> bool:
+        self._lock.acquire()
+        self._depth += 1
+        return self._depth == 1
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        self._lock.release()

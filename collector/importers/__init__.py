@@ -1,0 +1,1 @@
+"""Reads other tools' traces, and sends them to the service like any client."""

@@ -1,0 +1,92 @@
+"""Opens a user's file as a stream of UTF-8 blocks, whether it is plain or gzipped."""
+
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from collector.errors import InputError
+
+BLOCK_BYTES = 2 << 20
+MAX_TEXT_BYTES = 64 << 30
+MAX_RATIO = 250  # real traces pack about 20 to 1; gzip's best is 1,030
+_RATIO_FROM_BYTES = 32 << 20
+
+Progress = Callable[[int], None]
+
+
+class TextFile:
+    """`blocks` raises InputError. A gzip stream that stops short sets `is_cut` instead."""
+
+    def __init__(self, path: Path, progress: Progress = lambda _: None) -> None:
+        self.path = path
+        self.is_cut = False
+        self._progress = progress
+
+    def blocks(self) -> Iterator[bytes]:
+        try:
+            with open(self.path, "rb") as file:
+                yield from _as_utf8(self._unpacked(_Counted(file, self._progress), file.peek(2)))
+        except OSError as error:
+            raise InputError(
+                f"cannot read {self.path}: {error.strerror}. Check the path."
+            ) from None
+
+    def _unpacked(self, file: "_Counted", start: bytes) -> Iterator[bytes]:
+        is_packed = start[:2] == b"\x1f\x8b"
+        stream = gzip.GzipFile(fileobj=cast(BinaryIO, file)) if is_packed else file
+        total = 0
+        while not self.is_cut:
+            block = io.BytesIO()
+            try:
+                # Piece by piece, so that all before a cut is kept.
+                while block.tell() < BLOCK_BYTES and block.write(stream.read1(BLOCK_BYTES)):
+                    pass
+            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+                if not total + block.tell():
+                    raise InputError(
+                        f"{self.path} is a damaged gzip file ({error}). Copy it again."
+                    ) from None
+                self.is_cut = True
+            total += block.tell()
+            if total > MAX_TEXT_BYTES:
+                raise InputError(f"{self.path} is over the limit of 64 GiB. Trace fewer steps.")
+            if total > max(_RATIO_FROM_BYTES, MAX_RATIO * file.position):
+                raise InputError(
+                    f"{self.path} unpacks to over {MAX_RATIO} times its size, which is the limit. "
+                    "If it is a real trace, gunzip it first."
+                )
+            if not block.tell():
+                return
+            yield block.getvalue()
+
+
+class _Counted:
+    """Counts what is read, also from a pipe, which cannot tell its position."""
+
+    def __init__(self, file: BinaryIO, progress: Progress) -> None:
+        self.position = 0
+        self._file = file
+        self._progress = progress
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._file.read(size)
+        self.position += len(data)
+        self._progress(len(data))
+        return data
+
+    read1 = read
+
+
+def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    first = next(blocks, b"")
+    if first[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):  # PowerShell's `>` writes this
+        decoder = codecs.getincrementaldecoder("utf-16")(errors="replace")
+        yield decoder.decode(first).encode()
+        yield from (decoder.decode(block).encode() for block in blocks)
+    elif first:
+        yield first.removeprefix(codecs.BOM_UTF8)
+        yield from blocks

@@ -1,0 +1,91 @@
+"""What the events of PyTorch's profiler mean, from 2021's categories to today's."""
+
+import math
+import re
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from collector.importers.trace import Meaning
+
+_KINDS = {
+    "cpu_op": "op",
+    "operator": "op",
+    "cuda_runtime": "api",
+    "cuda_driver": "api",
+    "runtime": "api",
+    "xpu_runtime": "api",
+    "xpu_driver": "api",
+    "mtia_runtime": "api",
+    "privateuse1_runtime": "api",
+    "privateuse1_driver": "api",
+    "kernel": "kernel",
+    "gpu_memcpy": "memcpy",
+    "memcpy": "memcpy",
+    "gpu_memset": "memset",
+    "memset": "memset",
+}
+# Copies of host ranges on the device's track, waits, and the profiler's own spans.
+_NOT_WORK = ("gpu_user_annotation", "cuda_sync", "trace", "overhead", "cuda_event")
+
+STEP = re.compile(r"ProfilerStep#([0-9]{1,18})")
+_MODULE = re.compile(r"nn\.Module: (.+)", re.DOTALL)
+_HOST_COLLECTIVE = re.compile(r"(?:nccl|rccl|gloo|hccl|xccl|mpi|ucc):_?(\w+)")
+_DEVICE_COLLECTIVE = re.compile(r"(?:void )?[nr]ccl(?:Dev|Symk?Dev)?Kernel(?:_([A-Za-z]+))?")
+
+
+class Arguments(msgspec.Struct, gc=False):
+    """The `args` that are read. Their types vary between versions and vendors."""
+
+    device: Any = None
+    stream: Any = None
+    correlation: Any = None
+    grid: Any = None
+    external: Any = msgspec.field(default=None, name="External id")
+    dims: Raw = msgspec.field(default=Raw(), name="Input Dims")
+    old_dims: Raw = msgspec.field(default=Raw(), name="Input dims")
+    types: Raw = msgspec.field(default=Raw(), name="Input type")
+
+
+def meaning(category: str, name: str) -> Meaning | None:
+    """None for an event that is not work."""
+    category = category.lower()
+    if category in _NOT_WORK:
+        return None
+    kind = _KINDS.get(category, "range")
+    if kind == "kernel" and (collective := _DEVICE_COLLECTIVE.match(name)):
+        return Meaning(name, "communication", op_type=collective[1] or name, engine="COMMUNICATION")
+    if kind in ("kernel", "memcpy", "memset"):
+        return Meaning(name, kind, engine=kind.upper())
+    if STEP.fullmatch(name):
+        return Meaning("step", "step")
+    if collective := _HOST_COLLECTIVE.fullmatch(name):
+        return Meaning(name, "communication", op_type=collective[1])
+    if category == "python_function":
+        module = _MODULE.fullmatch(name)
+        return Meaning(module[1], "module") if module else Meaning(name, "range", level="python")
+    return Meaning(name, kind)
+
+
+def shapes(raw: bytes) -> str:
+    """`[[32, 1024], [], [1024]]` as `32,1024;;1024`. A list of tensors keeps its brackets."""
+    inputs = _listed(raw)
+    return ";".join(re.sub(r"\s", "", str(each))[1:-1] for each in inputs) if any(inputs) else ""
+
+
+def dtypes(raw: bytes) -> str:
+    inputs = _listed(raw)
+    return ";".join(map(str, inputs)) if any(inputs) else ""
+
+
+def _listed(raw: bytes) -> list[Any]:
+    try:
+        return msgspec.json.decode(raw, type=list)
+    except (msgspec.MsgspecError, RecursionError):
+        return []
+
+
+def blocks(grid: Any) -> int | None:
+    is_grid = isinstance(grid, list) and grid and all(type(each) is int for each in grid[:3])
+    return math.prod(grid[:3]) if is_grid else None

@@ -1,0 +1,60 @@
+"""The public interface for handler nodes. `docs/nodes.md` shows how to write one."""
+
+from collector.protocol.capture import CaptureOptions
+from collector.protocol.kinds import DECIDED, IN_RANGE, UNFINISHED
+from collector.protocol.packets import (
+    Attributes,
+    Configure,
+    Dump,
+    DumpChunk,
+    Enable,
+    Flush,
+    Label,
+    Labels,
+    Launch,
+    LaunchDone,
+    LaunchDoneReply,
+    LaunchReply,
+    Packet,
+    Rule,
+    Spans,
+    Tensor,
+    Terminate,
+)
+from collector.service.events import Event
+from collector.service.labels import LabelColumn, LabelTable
+from collector.service.node import ClientInfo, Context, Node, RunContext
+from collector.store.files import NoRoomError, PendingFile
+
+__all__ = [
+    "DECIDED",
+    "IN_RANGE",
+    "UNFINISHED",
+    "Attributes",
+    "CaptureOptions",
+    "ClientInfo",
+    "Configure",
+    "Context",
+    "Dump",
+    "DumpChunk",
+    "Enable",
+    "Event",
+    "Flush",
+    "Label",
+    "LabelColumn",
+    "LabelTable",
+    "Labels",
+    "Launch",
+    "LaunchDone",
+    "LaunchDoneReply",
+    "LaunchReply",
+    "NoRoomError",
+    "Node",
+    "Packet",
+    "PendingFile",
+    "Rule",
+    "RunContext",
+    "Spans",
+    "Tensor",
+    "Terminate",
+]

@@ -1,0 +1,165 @@
+"""Packets to frames and back, with no I/O.
+
+A frame is a little-endian u32 length and then one msgpack map, which holds the protocol version
+`v`, the packet's `type` and its fields. Unknown fields and unknown types are ignored, so that
+either side can add some.
+"""
+
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import msgpack
+import msgspec
+import numpy as np
+
+from collector.errors import ProtocolError
+from collector.protocol.packets import (
+    MAX_BATCH_SPANS,
+    PACKET_TYPES,
+    SPAN_COLUMNS,
+    Column,
+    Numbered,
+    Packet,
+    Spans,
+    repeated,
+)
+
+VERSION = 1
+MAX_FRAME_BYTES = 8 << 20  # a frame is held whole, once for each connection
+MAX_ITEMS = 65_536  # of one msgpack array or map, which is allocated before it is read
+LENGTH = struct.Struct("<I")
+
+Buffer = bytes | bytearray | memoryview
+
+_TYPE_NAMES = {cls: name for name, cls in PACKET_TYPES.items()}
+
+
+def encode(packet: Packet) -> bytes:
+    """The frame for a packet. Raises ValueError if it would pass the frame limit."""
+    if isinstance(packet, Spans):
+        fields = _span_fields(packet)
+    else:
+        fields = msgspec.to_builtins(packet, builtin_types=(bytes, memoryview))
+    body: bytes = msgpack.packb(
+        {"v": VERSION, "type": _TYPE_NAMES[type(packet)], **fields},
+        unicode_errors="backslashreplace",
+    )
+    if len(body) > MAX_FRAME_BYTES:
+        raise ValueError(f"a packet of {len(body):,} bytes is over the {MAX_FRAME_BYTES:,} limit")
+    return LENGTH.pack(len(body)) + body
+
+
+_CHUNK_START: bytes = (
+    msgpack.packb({"v": VERSION, "type": "dump_chunk", "data": None})[:-1] + b"\xc6"
+)
+
+
+def chunk_prefix(size: int) -> bytes:
+    """What precedes `size` bytes of tensor data in a frame, so that they are copied only once."""
+    return LENGTH.pack(len(_CHUNK_START) + 4 + size) + _CHUNK_START + size.to_bytes(4, "big")
+
+
+def body_length(header: Buffer) -> int:
+    """The length that a frame's first four bytes announce."""
+    length: int = LENGTH.unpack_from(header)[0]
+    if length > MAX_FRAME_BYTES:
+        raise ProtocolError(
+            f"a frame of {length:,} bytes is over the limit of {MAX_FRAME_BYTES:,}; "
+            "send smaller batches, or check that the peer speaks the collector's protocol"
+        )
+    return length
+
+
+def decode(body: Buffer, **overrides: int) -> Packet | None:
+    """The packet in a frame's body, or None if its type is unknown to this version."""
+    try:
+        fields = msgpack.unpackb(
+            body, unicode_errors="replace", max_array_len=MAX_ITEMS, max_map_len=MAX_ITEMS
+        )
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"a frame is not valid msgpack ({error!r:.200})") from None
+    if not isinstance(fields, dict) or not isinstance(fields.get("type"), str):
+        raise ProtocolError("a frame must hold a map with 'v' and 'type'")
+    if fields.get("v") != VERSION:
+        raise ProtocolError(
+            f"the peer speaks protocol version {fields.get('v')!r:.20} and this side speaks "
+            f"{VERSION}; install the same op-collector release for the job and the service"
+        )
+    cls = PACKET_TYPES.get(fields["type"])
+    if cls is None:
+        return None
+    fields.update(overrides)
+    try:
+        return _spans(fields) if cls is Spans else msgspec.convert(fields, cls)
+    except (ValueError, TypeError, OverflowError, msgspec.ValidationError) as error:
+        raise ProtocolError(f"bad {fields['type']} packet: {error!s:.200}") from None
+
+
+class Decoder:
+    """Turns a stream of bytes, cut anywhere, into packets."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    @property
+    def pending_bytes(self) -> int:
+        """The size of the half frame that waits for its rest."""
+        return len(self._buffer)
+
+    def feed(self, data: Buffer) -> Iterator[tuple[Packet, int]]:
+        """Each packet that `data` completes, with its frame's size.
+
+        Raises ProtocolError at the first bad frame, after the packets before it.
+        """
+        self._buffer += data
+        return self._packets()
+
+    def _packets(self) -> Iterator[tuple[Packet, int]]:
+        while len(self._buffer) >= LENGTH.size:
+            size = LENGTH.size + body_length(self._buffer)
+            if len(self._buffer) < size:
+                return
+            with memoryview(self._buffer)[LENGTH.size : size] as body:
+                packet = decode(body)
+            del self._buffer[:size]
+            if packet is not None:
+                yield packet, size
+
+
+def _span_fields(spans: Spans) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        "channel": spans.channel,
+        "seq": spans.seq,
+        "total": spans.total,
+        "count": len(spans),
+    }
+    for name, column in spans.columns().items():
+        if len(column) and column.strides == (0,):
+            fields[name] = int(column[0])
+        else:
+            fields[name] = np.ascontiguousarray(column, SPAN_COLUMNS[name]).view(np.uint8).data
+    return fields
+
+
+def _spans(fields: dict[str, Any]) -> Spans:
+    count, total = fields.get("count"), fields.get("total", 0)
+    if type(count) is not int or not 0 <= count <= MAX_BATCH_SPANS:
+        raise ValueError(f"count must be from 0 to {MAX_BATCH_SPANS:,}")
+    if type(total) is not int or not 0 <= total < 2**62:
+        raise ValueError("total must be a count")
+    numbers = msgspec.convert(fields, Numbered)
+    columns = {
+        name: _column(name, value, count)
+        for name in SPAN_COLUMNS
+        if (value := fields.get(name)) is not None
+    }
+    return Spans(channel=numbers.channel, seq=numbers.seq, total=total, **columns)
+
+
+def _column(name: str, value: object, count: int) -> Column:
+    if type(value) is int:
+        return repeated(name, value, count)
+    if not isinstance(value, bytes) or len(value) != count * SPAN_COLUMNS[name].itemsize:
+        raise ValueError(f"{name} must be one integer, or {count} of {SPAN_COLUMNS[name]} as bin")
+    return np.frombuffer(value, SPAN_COLUMNS[name])

@@ -1,0 +1,222 @@
+"""Turns a client's memory into packets.
+
+The service runs this on shared memory, and the client's own thread runs it where memory cannot be
+shared. Nothing in the memory is trusted: a writer that scribbles gets a ProtocolError.
+"""
+
+import mmap
+from collections.abc import Iterator, Mapping
+
+import msgpack
+import msgspec
+import numpy as np
+
+from collector.errors import ProtocolError
+from collector.protocol import codec
+from collector.protocol.kinds import UNFINISHED
+from collector.protocol.memory import (
+    ATTRIBUTES,
+    CHANNELS_PER_LANE,
+    COUNTER_WORDS,
+    DUMPS,
+    FLAG_SHIFT,
+    LABELS,
+    PACKETS,
+    RECORD,
+    RECORD_DTYPE,
+    SPANS,
+    Lane,
+    tail_word,
+)
+from collector.protocol.packets import (
+    Attributes,
+    Column,
+    Geometry,
+    Label,
+    Labels,
+    Numbered,
+    Packet,
+    Spans,
+    Totals,
+)
+
+BATCH_SPANS = 16_384  # 1 MiB of records, which stays in the cache while it is split into columns
+BATCH_BYTES = 1 << 20
+_FIRST_LOOK = 256  # stamps to read before a longer scan: most polls find few spans or none
+
+Sized = tuple[Packet, int]
+
+
+class Drain:
+    """Reads every lane of one client. Space stays taken until it is released."""
+
+    def __init__(self, memory: mmap.mmap, geometry: Geometry, cursors: Mapping[int, int]) -> None:
+        self._lanes = [
+            _LaneReader(Lane(memory, geometry, index), index * CHANNELS_PER_LANE, cursors)
+            for index in range(geometry.lanes)
+        ]
+        self._totals = Totals()
+
+    def packets(self) -> Iterator[Sized]:
+        """All that was written before the call, each packet with its size."""
+        for lane in self._lanes:
+            yield from lane.packets()
+        totals = Totals(
+            **{
+                name: min(sum(lane.words[word] for lane in self._lanes), 2**62)
+                for name, word in COUNTER_WORDS.items()
+            }
+        )
+        if totals != self._totals:
+            self._totals = totals
+            yield totals, 0
+
+    def remains(self, end_ns: int) -> Iterator[Sized]:
+        """After `packets`, once the writer has ended: what it left half done."""
+        for lane in self._lanes:
+            yield from lane.remains(end_ns)
+
+    def release(self, channel: int, seq: int) -> None:
+        """Gives the writer back the space of a packet that this drain produced."""
+        index, region = divmod(channel, CHANNELS_PER_LANE)
+        if index < len(self._lanes) and SPANS <= region <= DUMPS and seq:
+            self._lanes[index].words[tail_word(region)] = seq
+
+
+class _LaneReader:
+    def __init__(self, lane: Lane, first_channel: int, cursors: Mapping[int, int]) -> None:
+        self.words = lane.words
+        self._rings = lane.rings
+        self._records = np.frombuffer(lane.spans, RECORD_DTYPE)
+        self._open = np.frombuffer(lane.open, RECORD_DTYPE)
+        self._first_channel = first_channel
+        self._positions = {LABELS: 0}
+        for region in (SPANS, ATTRIBUTES, PACKETS, DUMPS):
+            # A service that was killed may have logged more than it had released.
+            position = max(lane.words[tail_word(region)], cursors.get(first_channel + region, 0))
+            if position >= 2**62:
+                raise ProtocolError("a cursor in shared memory is damaged")
+            self._positions[region] = lane.words[tail_word(region)] = position
+
+    def packets(self) -> Iterator[Sized]:
+        # Heads first: whatever precedes these packets (labels, ranges) is then read before them.
+        heads = {region: self._head(region) for region in (ATTRIBUTES, PACKETS, DUMPS)}
+        yield from self._labels()
+        stop = self._positions[SPANS] + len(self._records)  # a busy writer must not hold us here
+        while self._positions[SPANS] < stop and (count := self._ready_spans()):
+            yield from self._labels()
+            yield self._take_spans(count), count * RECORD.size
+        yield from self._attributes(heads[ATTRIBUTES])
+        for region in (PACKETS, DUMPS):
+            for packet, size in self._frames(region, heads[region]):
+                if not isinstance(packet, Numbered):
+                    raise ProtocolError(f"{type(packet).__name__} does not belong in a ring")
+                yield packet, size
+
+    def remains(self, end_ns: int) -> Iterator[Sized]:
+        # A thread killed in mid-write leaves a hole, with other threads' records behind it.
+        position, slots = self._positions[SPANS], len(self._records)
+        written = self._records[: position + BATCH_SPANS]  # reading further would allocate pages
+        stamps = written["stamp"]
+        behind = np.flatnonzero((stamps > position) & (stamps <= position + slots))
+        behind = behind[(stamps[behind] - 1) % slots == behind]
+        for at in range(0, len(behind), BATCH_SPANS):
+            records = written[behind[at : at + BATCH_SPANS]]
+            yield _spans(records), records.nbytes
+        records = self._open[self._open["stamp"] != 0][:BATCH_SPANS]
+        if len(records):
+            # A span is written as finished just before its open slot is cleared.
+            records = records[~np.isin(records["id"], written["id"][stamps != 0])]
+            records["end_ns"] = np.maximum(end_ns, records["start_ns"])
+            records["label"] |= UNFINISHED << FLAG_SHIFT
+            yield _spans(np.sort(records, order="start_ns"), finished=False), records.nbytes
+
+    def _head(self, region: int) -> int:
+        ring = self._rings[region]
+        head = ring.head
+        start = 0 if region == LABELS else self._positions[region]
+        if not self._positions[region] <= head <= start + ring.size:
+            raise ProtocolError("a cursor in shared memory is damaged")
+        return head
+
+    def _ready_spans(self) -> int:
+        position = self._positions[SPANS]
+        at = position % len(self._records)
+        for look in (1, _FIRST_LOOK, BATCH_SPANS):
+            stamps = self._records["stamp"][at : at + look]
+            whole = stamps == np.arange(position + 1, position + 1 + len(stamps), dtype=np.uint64)
+            if not whole.all():
+                return int(whole.argmin())
+        return len(whole)
+
+    def _take_spans(self, count: int) -> Spans:
+        at = self._positions[SPANS] % len(self._records)
+        self._positions[SPANS] += count
+        end = self._positions[SPANS]
+        records = self._records[at : at + count]
+        return _spans(records, channel=self._first_channel + SPANS, seq=end)
+
+    def _labels(self) -> Iterator[Sized]:
+        labels: list[Label] = []
+        total = 0
+        for packet, size in self._frames(LABELS, self._head(LABELS)):
+            if not isinstance(packet, Labels):
+                raise ProtocolError(f"{type(packet).__name__} does not belong among the labels")
+            labels += packet.labels
+            total += size
+            if total >= BATCH_BYTES:
+                yield Labels(labels=tuple(labels)), total
+                labels, total = [], 0
+        if labels:
+            yield Labels(labels=tuple(labels)), total
+
+    def _attributes(self, head: int) -> Iterator[Sized]:
+        while (position := self._positions[ATTRIBUTES]) < head:
+            # A quarter of a batch cannot hold more pairs than one packet takes.
+            data = self._rings[ATTRIBUTES].read(position, min(head - position, BATCH_BYTES // 4))
+            unpacker = msgpack.Unpacker(unicode_errors="replace", max_buffer_size=len(data))
+            unpacker.feed(data)
+            try:
+                # The read may end inside a pair, so note where each whole one ends.
+                pairs, ends = zip(*zip(unpacker, iter(unpacker.tell, None)), strict=True)  # noqa: B905
+                spans, values = zip(*pairs, strict=True)
+                numbers = {"channel": self._first_channel + ATTRIBUTES, "seq": position + ends[-1]}
+                packet = msgspec.convert({"spans": spans, "values": values, **numbers}, Attributes)
+            except (ValueError, TypeError, msgpack.UnpackException, msgspec.ValidationError):
+                raise ProtocolError("the attributes in shared memory are damaged") from None
+            self._positions[ATTRIBUTES] = packet.seq
+            yield packet, ends[-1]
+
+    def _frames(self, region: int, head: int) -> Iterator[Sized]:
+        ring = self._rings[region]
+        while (position := self._positions[region]) < head:
+            length = codec.body_length(ring.read(position, codec.LENGTH.size))
+            end = position + codec.LENGTH.size + length
+            if end > head:
+                raise ProtocolError("a frame in shared memory runs past its ring's head")
+            body = ring.read(position + codec.LENGTH.size, length)
+            packet = codec.decode(body, channel=self._first_channel + region, seq=end)
+            self._positions[region] = end
+            if packet is not None:
+                yield packet, end - position
+
+
+def _spans(records: Column, *, channel: int = 0, seq: int = 0, finished: bool = True) -> Spans:
+    start_ns = records["start_ns"].copy()
+    duration_ns = records["end_ns"] - start_ns
+    label = records["label"].copy()
+    return Spans(
+        channel=channel,
+        seq=seq,
+        total=seq,
+        label=(label & ((1 << FLAG_SHIFT) - 1)).view(np.int32),
+        flags=(label >> FLAG_SHIFT).astype(np.uint8),
+        start_ns=start_ns,
+        duration_ns=duration_ns,
+        # Children in concurrent tasks can add up to more than their parent.
+        self_ns=np.maximum(duration_ns - records["child_ns"], 0) if finished else None,
+        id=records["id"].copy(),
+        parent=records["parent"].copy(),
+        step=records["step"].copy(),
+        thread=records["thread"].astype(np.int64),
+    )

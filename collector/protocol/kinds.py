@@ -1,0 +1,14 @@
+"""Span kinds and flags. A job without a service imports this, so it needs nothing else."""
+
+NONE = -1  # no step, no parent, no device (so: the host)
+
+HOST_KINDS = ("op", "api", "range", "module", "step")
+DEVICE_KINDS = ("kernel", "memcpy", "memset")
+KINDS = (*HOST_KINDS, *DEVICE_KINDS, "communication")
+
+# The kinds that `--range` looks for.
+ENCLOSING_KINDS = ("range", "module")
+
+DECIDED = 1  # the job has applied the launch rule to this span
+IN_RANGE = 2  # it began inside the range that the rule names
+UNFINISHED = 4  # it was still open when its process ended

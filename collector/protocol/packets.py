@@ -1,0 +1,404 @@
+"""The packets, as frozen classes. `docs/protocol.md` describes them for other languages."""
+
+from typing import Annotated, Any, Self
+
+import attrs
+import numpy as np
+from msgspec import Meta
+from numpy.typing import NDArray
+
+from collector.protocol.dtypes import DTYPES, MAX_DIMENSIONS
+from collector.protocol.kinds import KINDS, NONE
+
+MAX_BATCH_SPANS = 65_536  # with every column present, a batch still fits one frame
+MAX_LABEL_ID = (1 << 20) - 1  # label ids index arrays in the service
+MAX_CHANNEL = 255  # the service keeps a cursor for each channel
+
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Number = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Index = Annotated[int, Meta(ge=NONE, le=2**31 - 1)]
+Text = Annotated[str, Meta(max_length=4096)]
+Column = NDArray[Any]
+
+# The type of each span column on the wire. NONE stands for a missing value.
+SPAN_COLUMNS: dict[str, np.dtype[Any]] = {
+    "label": np.dtype("<i4"),
+    "start_ns": np.dtype("<i8"),
+    "duration_ns": np.dtype("<i8"),
+    "self_ns": np.dtype("<i8"),
+    "id": np.dtype("<i8"),
+    "parent": np.dtype("<i8"),
+    "step": np.dtype("<i8"),
+    "thread": np.dtype("<i8"),
+    "device": np.dtype("<i4"),
+    "stream": np.dtype("<i8"),
+    "task": np.dtype("<i8"),
+    "blocks": np.dtype("<i8"),
+    "flags": np.dtype("u1"),
+}
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Packet:
+    """Base of everything that travels between a client and the service."""
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Numbered(Packet):
+    """Data that may be sent twice. `seq` only grows within a channel; 0 means unnumbered."""
+
+    channel: Annotated[int, Meta(ge=0, le=MAX_CHANNEL)] = 0
+    seq: Count = 0
+
+
+@attrs.frozen(kw_only=True)
+class Geometry:
+    """The sizes of one lane of a client's shared memory, and how many lanes there are."""
+
+    version: int
+    lanes: int = 0
+    span_slots: int = 0
+    open_slots: int = 0
+    label_bytes: int = 0
+    attribute_bytes: int = 0
+    packet_bytes: int = 0
+    dump_bytes: int = 0
+
+
+@attrs.frozen(kw_only=True)
+class Hello(Packet):
+    """A client's first packet: who it is, and which run it belongs to."""
+
+    client: Count
+    run: Text
+    pid: Index = 0
+    host: Text = ""
+    rank: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 0
+    command: Text = ""
+    epoch_offset_ns: Annotated[int, Meta(ge=-(2**62), le=2**62)] = 0
+    imported: bool = False
+    reconnect: bool = False
+    acks: bool = False
+    capture: dict[str, Any] = attrs.field(factory=dict)
+    memory: Geometry | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Welcome(Packet):
+    """The client is accepted. `cursors` says how far each channel is stored already."""
+
+    path: str
+    shared: bool = False
+    cursors: tuple[tuple[int, int], ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class Refused(Packet):
+    """The service's last word on a connection that it ends."""
+
+    reason: str
+
+
+@attrs.frozen(kw_only=True)
+class Label:
+    """What many spans have in common, sent once and then named by `id`."""
+
+    id: Annotated[int, Meta(ge=0, le=MAX_LABEL_ID)]
+    name: str
+    kind: str = attrs.field(default="range", validator=attrs.validators.in_(KINDS))
+    op_type: str = ""
+    engine: str = ""
+    level: str = ""
+    origin: str = ""
+    shapes: str = ""
+    dtypes: str = ""
+
+
+@attrs.frozen(kw_only=True)
+class Labels(Packet):
+    """Labels that the client has not sent on this connection before."""
+
+    labels: tuple[Label, ...]
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Spans(Numbered):
+    """A batch of spans as columns of one length. A column that is None was not sent.
+
+    `total` counts the spans sent on this channel so far, these included.
+    """
+
+    label: Column
+    start_ns: Column
+    duration_ns: Column
+    self_ns: Column | None = None
+    id: Column | None = None
+    parent: Column | None = None
+    step: Column | None = None
+    thread: Column | None = None
+    device: Column | None = None
+    stream: Column | None = None
+    task: Column | None = None
+    blocks: Column | None = None
+    flags: Column | None = None
+    total: int = 0
+
+    def __attrs_post_init__(self) -> None:
+        for name, column in self.columns().items():
+            if column.shape != (len(self),):
+                raise ValueError(f"column {name} has shape {column.shape}, for {len(self)} spans")
+
+    def __len__(self) -> int:
+        return len(self.start_ns)
+
+    def columns(self) -> dict[str, Column]:
+        """The columns that are present."""
+        return {name: c for name in SPAN_COLUMNS if (c := getattr(self, name)) is not None}
+
+    def column(self, name: str) -> Column:
+        """A column, with -1 in every row (0 for flags) if it was not sent."""
+        present: Column | None = getattr(self, name)
+        if present is not None:
+            return present
+        return repeated(name, 0 if name == "flags" else NONE, len(self))
+
+    def select(self, rows: Column | slice) -> Self:
+        """The batch with only `rows`: a mask, indices or a slice."""
+        chosen: dict[str, Any] = {name: column[rows] for name, column in self.columns().items()}
+        return attrs.evolve(self, **chosen)
+
+
+def repeated(name: str, value: int, count: int) -> Column:
+    """A span column with one value in every row. It takes no room, in memory or on the wire."""
+    return np.broadcast_to(SPAN_COLUMNS[name].type(value), (count,))
+
+
+@attrs.frozen(kw_only=True)
+class Attributes(Numbered):
+    """For each span id in `spans`, a JSON object in `values`."""
+
+    spans: list[Count]
+    values: list[str]
+
+    def __attrs_post_init__(self) -> None:
+        if len(self.spans) != len(self.values):
+            raise ValueError("spans and values differ in length")
+
+
+@attrs.frozen(kw_only=True)
+class Tensor:
+    """One tensor of a dump. Its data is little-endian, in C order."""
+
+    name: Text
+    dtype: str = attrs.field(validator=attrs.validators.in_(DTYPES))
+    shape: Annotated[tuple[Count, ...], Meta(max_length=MAX_DIMENSIONS)]
+
+    @property
+    def size_bytes(self) -> int:
+        size = DTYPES[self.dtype]
+        for length in self.shape:
+            size *= length
+        return size
+
+
+@attrs.frozen(kw_only=True)
+class Dump(Numbered):
+    """Opens a dump. The tensors' bytes follow in order, as chunks on the same channel."""
+
+    name: Text
+    call: Count
+    time_ns: Number
+    tensors: tuple[Tensor, ...]
+    step: Number = NONE
+    device: Index = NONE
+    physical_device: Text = ""
+    decided: bool = False
+
+    def __attrs_post_init__(self) -> None:
+        if len({tensor.name for tensor in self.tensors}) != len(self.tensors):
+            raise ValueError("two tensors have the same name")
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(tensor.size_bytes for tensor in self.tensors)
+
+
+@attrs.frozen(kw_only=True)
+class DumpChunk(Numbered):
+    """The next bytes of the dump that is open on this channel."""
+
+    data: bytes
+
+
+@attrs.frozen(kw_only=True)
+class Totals(Packet):
+    """Running totals of what the client recorded but did not send."""
+
+    spans_filtered: Count = 0
+    spans_dropped: Count = 0
+    dumps_filtered: Count = 0
+    dumps_dropped: Count = 0
+    attributes_dropped: Count = 0
+
+
+@attrs.frozen(kw_only=True)
+class Note(Numbered):
+    """A warning to keep with the run."""
+
+    text: Text
+
+
+@attrs.frozen(kw_only=True)
+class Ack(Packet):
+    """Everything up to `seq` on `channel` is in the log, or counted."""
+
+    channel: int
+    seq: int
+
+
+@attrs.frozen(kw_only=True)
+class Wake(Packet):
+    """Asks the service to look at the shared memory now."""
+
+
+@attrs.frozen(kw_only=True)
+class Goodbye(Packet):
+    """The client has sent everything. The service closes the connection once it is stored."""
+
+
+@attrs.frozen(kw_only=True)
+class Request(Packet):
+    """A packet that gets exactly one `Reply` with the same `request`."""
+
+    request: Count = 0
+
+
+@attrs.frozen(kw_only=True)
+class Reply(Packet):
+    """The answer to a `Request`. As itself, it says that no node answered."""
+
+    request: Count = 0
+
+
+@attrs.frozen(kw_only=True)
+class Launch(Request):
+    """Asks whether a launch that is about to start is captured."""
+
+    name: Text
+    device: Index = NONE
+    step: Number = NONE
+    in_range: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class LaunchReply(Reply):
+    capture: bool = False
+    output_dir: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class LaunchDone(Request):
+    """Reports that a launch has ended."""
+
+    device: Index = NONE
+
+
+@attrs.frozen(kw_only=True)
+class LaunchDoneReply(Reply):
+    terminate: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class Terminate(Packet):
+    """With `kill`: spans that the service decided on have reached the launch count."""
+
+
+@attrs.frozen(kw_only=True)
+class Flush(Request):
+    """Asks for everything sent so far to be synced to disk."""
+
+
+@attrs.frozen(kw_only=True)
+class Counts:
+    """What became of a client's spans or dumps: recorded = stored + filtered + dropped."""
+
+    recorded: int = 0
+    stored: int = 0
+    filtered: int = 0
+    dropped: int = 0
+
+
+@attrs.frozen(kw_only=True)
+class Flushed(Reply):
+    spans: Counts = Counts()
+    error: str = ""
+
+
+@attrs.frozen(kw_only=True)
+class Rule(Packet):
+    """The capture options by which the job decides its own launches, counting from zero."""
+
+    capture: dict[str, Any]
+
+
+@attrs.frozen(kw_only=True)
+class Enable(Packet):
+    """The span kinds that the job should record."""
+
+    kinds: tuple[str, ...]
+
+
+@attrs.frozen(kw_only=True)
+class Configure(Request):
+    """New capture options for the clients of `run`, or of every run. Resets their counters."""
+
+    capture: dict[str, Any]
+    run: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Status(Request):
+    """Asks for a snapshot of the service."""
+
+
+@attrs.frozen(kw_only=True)
+class Shutdown(Request):
+    """Asks the service to stop. The reply comes once everything is on disk."""
+
+
+@attrs.frozen(kw_only=True)
+class Report(Reply):
+    """The answer to `Status`, `Configure` or `Shutdown`."""
+
+    body: dict[str, Any] = attrs.field(factory=dict)
+
+
+PACKET_TYPES: dict[str, type[Packet]] = {
+    "hello": Hello,
+    "welcome": Welcome,
+    "refused": Refused,
+    "labels": Labels,
+    "spans": Spans,
+    "attributes": Attributes,
+    "dump": Dump,
+    "dump_chunk": DumpChunk,
+    "totals": Totals,
+    "note": Note,
+    "ack": Ack,
+    "wake": Wake,
+    "goodbye": Goodbye,
+    "reply": Reply,
+    "launch": Launch,
+    "launch_reply": LaunchReply,
+    "launch_done": LaunchDone,
+    "launch_done_reply": LaunchDoneReply,
+    "terminate": Terminate,
+    "flush": Flush,
+    "flushed": Flushed,
+    "rule": Rule,
+    "enable": Enable,
+    "configure": Configure,
+    "status": Status,
+    "shutdown": Shutdown,
+    "report": Report,
+}

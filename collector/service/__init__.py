@@ -1,0 +1,1 @@
+"""The trio service: listener, dispatcher, and what handler nodes are given."""

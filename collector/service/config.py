@@ -1,0 +1,124 @@
+"""The service's TOML file. A key that is unknown stops the start."""
+
+import importlib.resources
+import os
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from collector.errors import InputError, suggest
+from collector.protocol.capture import CaptureOptions
+from collector.service.loading import check_node, load_node
+from collector.service.node import Node
+from collector.store.budget import StoreLimits
+
+MAX_CONFIG_BYTES = 1 << 20
+MIN_RUN_BYTES = 256 << 10  # below this the reserve cannot hold a run's counters
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30, "ti": 1 << 40}
+
+
+@attrs.frozen(kw_only=True)
+class Config:
+    nodes: tuple[Node, ...]
+    capture: CaptureOptions
+    store: StoreLimits
+    node_timeout_s: float
+
+
+def load_config(
+    path: str | os.PathLike[str] | None = None,
+    *,
+    handlers: Sequence[Node] = (),
+    capture: Mapping[str, Any] | None = None,
+) -> Config:
+    """The file's settings over the defaults, `capture` over the file's, and `handlers` in front.
+
+    A configured node is left out if `handlers` has one of its class. Raises InputError.
+    """
+    packaged = importlib.resources.files("collector.configs") / "default.toml"
+    settings = tomllib.loads(packaged.read_text())
+    given = CaptureOptions.parse(capture or {}).given()
+    first = [check_node(node) for node in handlers]
+    own = {} if path is None else _read(Path(path))
+    try:
+        for section, value in _checked(own, ["capture", "store", "service", "node"], "").items():
+            if section == "node":
+                settings[section] = value
+            elif not isinstance(value, dict):
+                raise InputError(f"{section} must be a table. Write it as [{section}].")
+            elif section == "capture":
+                settings[section] = value
+            else:
+                settings[section] |= _checked(value, list(settings[section]), f" under [{section}]")
+        configured = _nodes(settings["node"], Path(path or ".").parent)
+        return Config(
+            nodes=(*first, *(n for n in configured if not any(type(n) is type(f) for f in first))),
+            capture=CaptureOptions.parse(CaptureOptions.parse(settings["capture"]).given() | given),
+            store=StoreLimits(
+                max_run_bytes=_size(settings["store"], "max-run-bytes", MIN_RUN_BYTES),
+                min_free_bytes=_size(settings["store"], "min-free-bytes", 0),
+            ),
+            node_timeout_s=_seconds(settings["service"], "node-timeout-s"),
+        )
+    except InputError as error:
+        raise InputError(f"{path or packaged}: {error}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+        if len(data) > MAX_CONFIG_BYTES:
+            raise InputError(f"{path} is over 1 MiB, the limit for a config. Check the path.")
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8, as TOML must be. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+
+
+def _checked(table: dict[str, Any], known: list[str], where: str) -> dict[str, Any]:
+    spelled = {key.replace("_", "-"): value for key, value in table.items()}
+    for key in spelled:
+        if key not in known:
+            if key.replace("-", "_") in attrs.fields_dict(CaptureOptions):
+                raise InputError(f"{key!r} is a capture option. Put it under [capture].")
+            raise InputError(f"there is no key {key!r}{where}. {suggest(key, known)}")
+    return spelled
+
+
+def _nodes(entries: object, folder: Path) -> list[Node]:
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise InputError("node must be a list of tables. Start each with [[node]].")
+    nodes = []
+    for entry in entries:
+        options = {key.replace("-", "_"): value for key, value in entry.items()}
+        if not isinstance(use := options.pop("use", None), str):
+            raise InputError('a [[node]] does not say which it is. Add use = "NAME".')
+        nodes.append(load_node(use, options, folder))
+    return nodes
+
+
+def _size(table: dict[str, Any], key: str, least: int) -> int:
+    value = table[key]
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) *([kmgt]i?|)b?", str(value).strip().lower())
+    if match is None or (size := int(float(match[1]) * _UNITS[match[2]])) < least:
+        raise InputError(
+            f'{key} must be a size of at least {least:,} bytes, such as "20GiB", not {value!r}.'
+        )
+    return size
+
+
+def _seconds(table: dict[str, Any], key: str) -> float:
+    value = table[key]
+    if type(value) not in (int, float) or not value > 0:
+        raise InputError(f"{key} must be a number of seconds above 0, not {value!r}.")
+    return float(value)

@@ -1,0 +1,142 @@
+"""The service inside a trio or an asyncio application."""
+
+import contextlib
+import functools
+import inspect
+import os
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from collector.errors import InputError, ServiceError, suggest
+from collector.protocol.address import socket_path
+from collector.protocol.kinds import KINDS
+from collector.service.config import load_config
+from collector.service.core import Service
+from collector.service.events import Event, SpanBatch
+from collector.service.hosts import Host, current_host, in_thread
+from collector.service.node import Node
+from collector.service.subscribers import Hub, Subscription
+from collector.service.thread import ServiceThread
+
+
+class Server:
+    """A running embedded service. `address` is where clients find it."""
+
+    def __init__(self, thread: ServiceThread, host: Host) -> None:
+        self.address = f"unix:{thread.service.paths[0]}"
+        self._thread = thread
+        self._hub = thread.service.hub
+        self._host = host
+
+    def subscribe(
+        self, callback: Callable[[SpanBatch], object], *, kinds: Iterable[str] | None = None
+    ) -> Subscription:
+        """Calls `callback` with each batch of spans, in order, one call at a time.
+
+        An async callback runs on the application's loop, and a plain one on a thread of its own.
+        """
+        wanted = None if kinds is None else frozenset([kinds] if isinstance(kinds, str) else kinds)
+        for kind in (wanted or frozenset()) - set(KINDS):
+            raise InputError(f"there is no span kind {kind!r}. {suggest(kind, KINDS)}")
+        if self._hub.is_closed:
+            raise ServiceError("the service has stopped. Subscribe inside its block.")
+        cancel: Callable[[], object] = lambda: None  # noqa: E731
+
+        def deliver(batch: SpanBatch) -> None:
+            nonlocal cancel
+            result = callback(batch)
+            if inspect.isawaitable(result):
+                future, cancel = self._host.spawn(result)
+                future.result()
+
+        def interrupt() -> None:
+            cancel()
+
+        subscription = Subscription(deliver, interrupt, wanted)
+        self._hub.add(subscription)
+        return subscription
+
+    def events(self) -> "Events":
+        """The service's events from its start, and then as they come, until it stops."""
+        return Events(self._hub, self._host)
+
+    async def configure(self, *, run: str | None = None, **capture: Any) -> int:
+        """Replaces the capture options of one open run, or of all, and resets the launch counters.
+
+        Returns the number of clients reached. Raises InputError for a wrong option.
+        """
+        work = functools.partial(self._thread.service.configure, capture, run)
+        return len(await in_thread(self._host, lambda: self._thread.call(work), lambda: None))
+
+
+class Events:
+    """An async iterator. The service keeps the last 4,096; `missed` counts those that slid past."""
+
+    def __init__(self, hub: Hub, host: Host) -> None:
+        self.missed = 0
+        self._hub = hub
+        self._host = host
+        self._position = 0
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        while True:
+            flag = self._host.new_flag()
+            wake = functools.partial(self._host.call_soon, flag.set)
+            was_closed = self._hub.is_closed
+            position, event = self._hub.next_event(self._position, wake)
+            if event is not None:
+                self.missed += position - self._position
+                self._position = position + 1
+                return event
+            if was_closed:
+                raise StopAsyncIteration
+            try:
+                if not self._hub.is_closed:
+                    await flag.wait()
+            finally:
+                self._hub.forget(wake)
+
+
+@contextlib.asynccontextmanager
+async def serve(
+    *,
+    listen: str | Sequence[str] | None = None,
+    output: str | os.PathLike[str] = "runs",
+    config: str | os.PathLike[str] | None = None,
+    handlers: Sequence[Node] = (),
+    **capture: Any,
+) -> AsyncIterator[Server]:
+    """Runs the service for the length of the block, on a thread of its own.
+
+    `handlers` see each packet before the configured nodes do. Other keywords are capture options.
+    Leaving the block stores all that clients have recorded and lets subscribers catch up; if the
+    task is cancelled, subscribers are not waited for. Raises InputError or ServiceError if the
+    service cannot start.
+    """
+    host = current_host()
+    addresses = [listen] if isinstance(listen, str) else listen or ()
+    paths = [socket_path(address) for address in addresses] or [socket_path(None)]
+    started: list[ServiceThread] = []
+
+    def start() -> None:
+        settings = load_config(config, handlers=handlers, capture=capture)
+        thread = ServiceThread(Service(paths, Path(output), settings))
+        thread.start()
+        started.append(thread)
+
+    try:
+        await in_thread(host, start, lambda: None)
+        yield Server(started[0], host)
+    except Exception:
+        raise
+    except BaseException:  # cancelled, or interrupted
+        for thread in started:
+            thread.service.hub.abort()
+        raise
+    finally:
+        for thread in started:
+            await in_thread(host, thread.stop, thread.service.hub.abort)

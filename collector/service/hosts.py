@@ -1,0 +1,123 @@
+"""What an embedded service needs of its application's event loop, trio's or asyncio's."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import threading
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol, TypeVar
+
+import sniffio
+import trio
+
+T = TypeVar("T")
+
+
+class _Flag(Protocol):
+    def set(self) -> None: ...
+    async def wait(self) -> object: ...
+
+
+class Host(Protocol):
+    def new_flag(self) -> _Flag: ...
+
+    def call_soon(self, function: Callable[[], object]) -> None:
+        """From any thread. Does nothing once the loop has ended."""
+
+    def spawn(
+        self, work: Awaitable[object]
+    ) -> tuple["concurrent.futures.Future[Any]", Callable[[], object]]:
+        """From any thread: runs `work` on the loop. Returns its result, and a way to cancel it."""
+
+    async def wait_shielded(self, flag: _Flag) -> None:
+        """Waits although the task is cancelled."""
+
+
+def current_host() -> Host:
+    return _Trio() if sniffio.current_async_library() == "trio" else _Asyncio()
+
+
+async def in_thread(host: Host, function: Callable[[], T], on_cancel: Callable[[], object]) -> T:
+    """Runs a blocking function. If the task is cancelled, it still waits for it to end."""
+    done = host.new_flag()
+    result: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def work() -> None:
+        try:
+            result.set_result(function())
+        except BaseException as error:
+            result.set_exception(error)
+        host.call_soon(done.set)
+
+    # Not the loop's own pool, which the application may have filled.
+    threading.Thread(target=work, name="collector-wait", daemon=True).start()
+    try:
+        await done.wait()
+    except BaseException:
+        on_cancel()
+        await host.wait_shielded(done)
+        raise
+    return result.result()
+
+
+class _Asyncio:
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+
+    def new_flag(self) -> _Flag:
+        return asyncio.Event()
+
+    def call_soon(self, function: Callable[[], object]) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(function)
+
+    def spawn(
+        self, work: Awaitable[object]
+    ) -> tuple["concurrent.futures.Future[Any]", Callable[[], object]]:
+        async def run() -> None:
+            await work
+
+        future = asyncio.run_coroutine_threadsafe(run(), self._loop)
+        return future, future.cancel
+
+    async def wait_shielded(self, flag: _Flag) -> None:
+        while True:
+            with contextlib.suppress(asyncio.CancelledError):
+                await flag.wait()
+                return
+
+
+class _Trio:
+    def __init__(self) -> None:
+        self._token = trio.lowlevel.current_trio_token()
+
+    def new_flag(self) -> _Flag:
+        return trio.Event()
+
+    def call_soon(self, function: Callable[[], object]) -> None:
+        with contextlib.suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(function)
+
+    def spawn(
+        self, work: Awaitable[object]
+    ) -> tuple["concurrent.futures.Future[Any]", Callable[[], object]]:
+        future: concurrent.futures.Future[None] = concurrent.futures.Future()
+        scope = trio.CancelScope()
+
+        async def run() -> None:
+            try:
+                with scope:
+                    await work
+                future.set_result(None)
+            except Exception as error:
+                future.set_exception(error)
+            finally:
+                future.cancel()  # the loop is ending; a no-op otherwise
+
+        # A nursery around the application's block would wrap its errors in a group.
+        self._token.run_sync_soon(trio.lowlevel.spawn_system_task, run)
+        return future, lambda: self.call_soon(scope.cancel)
+
+    async def wait_shielded(self, flag: _Flag) -> None:
+        with trio.CancelScope(shield=True):
+            await flag.wait()

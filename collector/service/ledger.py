@@ -1,0 +1,96 @@
+"""Accounts for every span and dump of one client: recorded = stored + filtered + dropped."""
+
+import json
+
+import attrs
+import numpy as np
+
+from collector.errors import ProtocolError
+from collector.protocol.packets import Dump, DumpChunk, Numbered, Spans, Totals
+from collector.store.schema import ClientRecord
+
+
+class Ledger:
+    """Keeps a client's record, carrying on from what an earlier connection stored in it."""
+
+    def __init__(self, record: ClientRecord) -> None:
+        self.record = record
+        saved = json.loads(record.resume)
+        self.cursors: dict[int, int] = dict(saved.get("cursors", ()))
+        self._span_totals: dict[int, int] = dict(saved.get("span_totals", ()))
+        self._client_totals: dict[str, int] = saved.get("client_totals", {})
+        self._dump_bytes_left: dict[int, int] = {}
+
+    def revise(self) -> ClientRecord:
+        """The record, ready to be stored."""
+        self.record.revision += 1
+        self.record.resume = json.dumps(
+            {
+                "cursors": list(self.cursors.items()),
+                "span_totals": list(self._span_totals.items()),
+                "client_totals": self._client_totals,
+            }
+        )
+        return self.record
+
+    def is_new(self, packet: Numbered) -> bool:
+        """False for a resend."""
+        if not packet.seq:
+            return True
+        if packet.seq <= self.cursors.get(packet.channel, 0):
+            return False
+        self.cursors[packet.channel] = packet.seq
+        return True
+
+    def count_spans(self, *, stored: int = 0, filtered: int = 0, dropped: int = 0) -> None:
+        """Adds spans with their fates. Amounts that sum to zero move spans between fates."""
+        self._add("spans_recorded", stored + filtered + dropped)
+        self._add("spans_stored", stored)
+        self._add("spans_filtered", filtered)
+        self._add("spans_dropped", dropped)
+
+    def count_gap(self, spans: Spans) -> None:
+        """Counts as dropped the spans that the client sent before these and that never came."""
+        seen = self._span_totals.get(spans.channel, 0)
+        if spans.total:
+            self.count_spans(dropped=max(0, spans.total - len(spans) - seen))
+            self._span_totals[spans.channel] = max(seen, spans.total)
+
+    def count_totals(self, totals: Totals) -> None:
+        for name, total in attrs.asdict(totals).items():
+            more = max(0, total - self._client_totals.get(name, 0))
+            self._client_totals[name] = self._client_totals.get(name, 0) + more
+            self._add(name, more)
+            if name != "attributes_dropped":
+                self._add(f"{name.partition('_')[0]}_recorded", more)
+
+    def open_dump(self, dump: Dump) -> None:
+        self.close_dump(dump.channel, "dropped")  # its client gave up on it
+        self.record.dumps_recorded += 1
+        self._dump_bytes_left[dump.channel] = dump.size_bytes
+
+    def takes_chunk(self, chunk: DumpChunk) -> bool:
+        """False if the chunk's dump is not open: it was filtered, or began before a restart."""
+        if chunk.channel not in self._dump_bytes_left:
+            return False
+        self._dump_bytes_left[chunk.channel] -= len(chunk.data)
+        if self._dump_bytes_left[chunk.channel] < 0:
+            raise ProtocolError("a dump has more bytes than its tensors' shapes and dtypes allow")
+        return True
+
+    def is_dump_complete(self, channel: int) -> bool:
+        return self._dump_bytes_left.get(channel) == 0
+
+    def close_dump(self, channel: int, fate: str) -> None:
+        if self._dump_bytes_left.pop(channel, None) is not None:
+            self._add(f"dumps_{fate}", 1)
+
+    def close(self, state: str) -> None:
+        for channel in list(self._dump_bytes_left):
+            self.close_dump(channel, "dropped")
+        self.record.state = state
+
+    def _add(self, counter: str, amount: int) -> None:
+        # A client's totals are its own word, and must still fit the table.
+        total = getattr(self.record, counter) + amount
+        setattr(self.record, counter, min(total, int(np.iinfo(np.int64).max)))

@@ -1,0 +1,48 @@
+"""The disk limit of one run."""
+
+import shutil
+import time
+from pathlib import Path
+
+import attrs
+
+_LOOK_INTERVAL_S = 1.0
+_MAX_RESERVE_BYTES = 64 << 20
+
+
+@attrs.frozen(kw_only=True)
+class StoreLimits:
+    max_run_bytes: int = 100 << 30
+    min_free_bytes: int = 256 << 20  # left to the job's own checkpoints and logs
+
+
+class Budget:
+    """Counts a run's bytes. The last eighth, up to 64 MiB, is kept for what is essential."""
+
+    def __init__(self, folder: Path, limits: StoreLimits, used_bytes: int) -> None:
+        self.used_bytes = used_bytes
+        self.reserve_bytes = min(limits.max_run_bytes // 8, _MAX_RESERVE_BYTES)
+        self._folder = folder
+        self._limits = limits
+        self._disk_bytes = 0  # what `used_bytes` would be with the disk full
+        self._looked_at = -_LOOK_INTERVAL_S
+
+    def refusal(self, size_bytes: int, *, essential: bool = False) -> str | None:
+        """Why `size_bytes` more do not fit, or None if they do."""
+        limits, wanted = self._limits, self.used_bytes + size_bytes
+        if wanted > limits.max_run_bytes - (0 if essential else self.reserve_bytes):
+            return (
+                f"the run reached its disk limit of {limits.max_run_bytes:,} bytes. "
+                "Raise max-run-bytes under [store], or capture less."
+            )
+        if essential:
+            return None
+        if time.monotonic() - self._looked_at >= _LOOK_INTERVAL_S:
+            self._looked_at = time.monotonic()
+            self._disk_bytes = self.used_bytes + shutil.disk_usage(self._folder).free
+        if wanted > self._disk_bytes - limits.min_free_bytes:
+            return (
+                f"the disk would have under {limits.min_free_bytes:,} bytes free. "
+                "Make room, or lower min-free-bytes under [store]."
+            )
+        return None

@@ -1,0 +1,66 @@
+"""Files that nodes write into a run: whole, or absent."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from collector.errors import CollectorError
+
+
+class NoRoomError(CollectorError):
+    """A file would pass the run's disk limit."""
+
+
+class PendingFile:
+    """A file that appears under its name only once it is committed.
+
+    `write` and `commit` block, so call them in a worker thread. They raise OSError.
+    """
+
+    def __init__(
+        self,
+        temporary: Path,
+        path: Path,
+        size_bytes: int,
+        on_end: Callable[["PendingFile", int | None], None],
+    ) -> None:
+        self.path = path
+        self.size_bytes = size_bytes
+        self._temporary = temporary
+        self._on_end = on_end
+        self._written = 0
+        self._fd: int | None = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+
+    def write(self, data: bytes | memoryview) -> None:
+        view = memoryview(data).cast("B")
+        if self._fd is None or self._written + len(view) > self.size_bytes:
+            raise ValueError("the file is closed, or this passes the size it was created with")
+        self._written += len(view)
+        while view:
+            view = view[os.write(self._fd, view) :]
+
+    def commit(self) -> None:
+        """Gives the file its name. If that is taken, `path` changes: nothing is overwritten."""
+        if self._fd is None:
+            raise ValueError("the file is closed")
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        wanted, attempt = self.path, 0
+        while os.path.lexists(self.path):
+            attempt += 1
+            self.path = wanted.with_stem(f"{wanted.stem}~{attempt}")
+        self._temporary.rename(self.path)
+        self._close(self._written)
+
+    def discard(self) -> None:
+        """Removes the file, unless it is committed."""
+        if self._fd is not None:
+            with contextlib.suppress(OSError):
+                self._temporary.unlink()
+            self._close(None)
+
+    def _close(self, kept_bytes: int | None) -> None:
+        fd, self._fd = self._fd, None
+        self._on_end(self, kept_bytes)
+        if fd is not None:
+            os.close(fd)

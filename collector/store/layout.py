@@ -1,0 +1,130 @@
+"""Where things are in a run folder, and how names become file names."""
+
+import hashlib
+import json
+import os
+import re
+import time
+import urllib.parse
+from pathlib import Path
+from typing import Any
+
+from collector.errors import InputError
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+PARTS = "parts"
+
+# Inside a part.
+PART_INFO = "part.json"
+LOCK = "lock"
+LOG = "log"
+TABLES = "tables"
+FILES = "files"
+PARTIAL = "partial"
+
+_MAX_NAME_BYTES = 120  # file systems allow 255, and callers add a number and an ending
+
+
+def safe_name(name: str) -> str:
+    """One path component that leads nowhere else. Different names give different results."""
+    # Letters of any script stay readable. A leading dot would hide the file or climb out.
+    safe = re.sub(r"^[.-]|[^\w.+=@-]", _escaped, name) or "%"
+    if len(safe.encode()) <= _MAX_NAME_BYTES:
+        return safe
+    start = safe.encode()[: _MAX_NAME_BYTES - 17].decode(errors="ignore")
+    return f"{start}~{hashlib.sha256(safe.encode()).hexdigest()[:16]}"
+
+
+def _escaped(match: re.Match[str]) -> str:
+    quoted = urllib.parse.quote(match[0], safe="", errors="surrogatepass")
+    return quoted if quoted != match[0] else f"%{ord(match[0]):02X}"
+
+
+def create_run(folder: Path, name: str) -> None:
+    """Makes `folder` a run, unless it is one already."""
+    if (folder / MANIFEST).exists():
+        read_manifest(folder)
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    if any(not each.name.startswith(MANIFEST) for each in folder.iterdir()):
+        if (folder / MANIFEST).exists():
+            return  # another service has just made it
+        raise InputError(f"{folder} holds other files and is not a run. Choose another name.")
+    manifest = {"format": FORMAT, "name": name, "created_ns": time.time_ns()}
+    write_json(folder / MANIFEST, manifest | {"slurm_job": os.environ.get("SLURM_JOB_ID")})
+    sync_path(folder.parent)
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    try:
+        manifest = dict(json.loads(path.read_bytes()))
+        number = int(manifest["format"])
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(_not_a_run(folder)) from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Check its permissions.") from None
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise InputError(
+            f"{path} is not a run's manifest. If this is a run, restore the file, or write "
+            f'{{"format": {FORMAT}}} in it.'
+        ) from None
+    if number > FORMAT:
+        raise InputError(
+            f"{folder} has format {number}, and this release reads up to {FORMAT}. "
+            "Upgrade op-collector."
+        )
+    return manifest
+
+
+def _not_a_run(folder: Path) -> str:
+    if not folder.exists():
+        return f"{folder} does not exist. Give the folder of a run."
+    inside = sorted(folder.glob(f"*/{MANIFEST}"), key=os.path.getmtime)
+    if inside:
+        return f"{folder} is not a run, but holds {len(inside)}. The newest is {inside[-1].parent}"
+    return f"{folder} is not a run: it has no {MANIFEST}. Give the folder of a run."
+
+
+def part_folders(run: Path) -> list[Path]:
+    return sorted(info.parent for info in run.glob(f"{PARTS}/*/{PART_INFO}"))
+
+
+def log_path(part: Path, segment: int) -> Path:
+    return part / LOG / f"{segment:08}.log"
+
+
+def table_path(part: Path, table: str, segment: int) -> Path:
+    return part / TABLES / table / f"{segment:08}.parquet"
+
+
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    """Replaces the file in one step, and syncs it."""
+    temporary = path.with_name(f"{path.name}.{os.urandom(4).hex()}")
+    try:
+        temporary.write_text(json.dumps(value, indent=2) + "\n")
+        sync_path(temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    sync_path(path.parent)
+
+
+def sync_path(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def size_bytes(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            try:
+                total += os.lstat(os.path.join(parent, name)).st_size
+            except FileNotFoundError:
+                continue  # another part's log has just been sealed
+    return total

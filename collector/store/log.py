@@ -1,0 +1,89 @@
+"""The log's records, with no I/O.
+
+A record is one transaction: rows for any tables, and the counters of the client that they came
+from. So after a crash the counters match the rows exactly.
+"""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import msgpack
+import pyarrow as pa
+import xxhash
+
+from collector.store.schema import SCHEMAS, conform
+
+Rows = tuple[str, pa.RecordBatch]
+
+# The length of the rest, its xxh3-64, and the length of its msgpack part.
+_HEADER = struct.Struct("<QQQ")
+_ALIGNMENT = 8  # Arrow reads its buffers in place
+
+
+def encode(rows: Sequence[Rows], client: dict[str, Any] | None) -> list[memoryview]:
+    """A record, in pieces to be written in order."""
+    blobs = [memoryview(_serialize(batch)).cast("B") for _, batch in rows]
+    tables = [(name, len(blob)) for (name, _), blob in zip(rows, blobs, strict=True)]
+    index: bytes = msgpack.packb({"tables": tables, "client": client})
+    pieces = [memoryview(index + bytes(-len(index) % _ALIGNMENT)), *blobs]
+    checksum = xxhash.xxh3_64()
+    for piece in pieces:
+        checksum.update(piece)
+    header = _HEADER.pack(sum(map(len, pieces)), checksum.intdigest(), len(index))
+    return [memoryview(header), *pieces]
+
+
+def _serialize(batch: pa.RecordBatch) -> pa.Buffer:
+    buffer = pa.allocate_buffer(
+        2 * len(batch.schema.serialize()) + pa.ipc.get_record_batch_size(batch) + 64
+    )
+    sink = pa.FixedSizeBufferWriter(buffer)
+    with pa.ipc.new_stream(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    return buffer[: sink.tell()]
+
+
+@attrs.frozen
+class Contents:
+    """The whole records at the start of a log file."""
+
+    tables: dict[str, pa.Table]
+    valid_bytes: int
+
+
+def decode(data: pa.Buffer) -> Contents:
+    """Reads up to the first record that is torn or fails its checksum."""
+    view = memoryview(data).cast("B")
+    found: dict[str, list[pa.Table]] = {}
+    clients: dict[int, dict[str, Any]] = {}
+    at = 0
+    while at + _HEADER.size <= len(view):
+        length, checksum, index_length = _HEADER.unpack_from(view, at)
+        start = at + _HEADER.size
+        body = view[start : start + length]
+        if len(body) < length or xxhash.xxh3_64_intdigest(body) != checksum:
+            break
+        try:
+            index = msgpack.unpackb(body[:index_length])
+        except (ValueError, msgpack.UnpackException):
+            break
+        at = start + length
+        start += index_length + -index_length % _ALIGNMENT
+        for name, size in index["tables"]:
+            found.setdefault(name, []).append(
+                pa.ipc.open_stream(data.slice(start, size)).read_all()
+            )
+            start += size
+        if index["client"] is not None:
+            clients[index["client"]["client"]] = index["client"]
+    tables = {name: _joined(name, pieces) for name, pieces in found.items()}
+    if clients:
+        tables["clients"] = pa.Table.from_pylist(list(clients.values()), SCHEMAS["clients"])
+    return Contents(tables, at)
+
+
+def _joined(name: str, pieces: list[pa.Table]) -> pa.Table:
+    table = pa.concat_tables(pieces, promote_options="permissive")
+    return conform(table, SCHEMAS[name]) if name in SCHEMAS else table

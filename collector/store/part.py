@@ -1,0 +1,218 @@
+"""Writes one part of a run: what one service stored between opening the run and closing it.
+
+One thread calls `commit`, `rotate` and `create_file`. `seal`, `sync` and `close` block, and may
+run on others.
+"""
+
+import contextlib
+import fcntl
+import itertools
+import os
+import re
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from collector.store import layout, log, seal
+from collector.store.budget import Budget, StoreLimits
+from collector.store.files import NoRoomError, PendingFile
+from collector.store.schema import SCHEMAS, ClientRecord
+
+SEGMENT_BYTES = 32 << 20  # about 400,000 spans, which are in memory while they are sealed
+MAX_OWED_BYTES = 16 << 20
+_BLOCK_BYTES = 4096  # the least that a file or a folder takes
+_MAX_PIECES = 512  # of one writev
+
+TableData: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]] | pa.RecordBatch | pa.Table
+
+
+class Part:
+    def __init__(self, run: Path, name: str, limits: StoreLimits) -> None:
+        layout.create_run(run, name)
+        self.run = run
+        self.budget = Budget(run, limits, layout.size_bytes(run))
+        self.folder = _new_part_folder(run)
+        self._lock = os.open(self.folder / layout.LOCK, os.O_WRONLY | os.O_CREAT, 0o666)
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+        for each in (layout.LOG, layout.TABLES, layout.PARTIAL):
+            (self.folder / each).mkdir()
+        self._segment = 0
+        self._log = self._open_log(0)
+        self._log_bytes = 0
+        info = {"host": os.uname().nodename, "started_ns": time.time_ns(), "state": "open"}
+        layout.write_json(self.folder / layout.PART_INFO, info)
+        for folder in (self.folder.parent, run):
+            layout.sync_path(folder)
+        self._schemas: dict[str, pa.Schema] = dict(SCHEMAS)
+        self._owed: list[log.Rows] = []
+        self._owed_bytes = 0
+        self._file_numbers = itertools.count()
+        self._unsynced: set[Path] = set()
+        self._state_lock = threading.Lock()  # for the budget's count and `_unsynced`
+        self._sync_lock = threading.Lock()
+
+    def batch(self, table: str, data: TableData) -> pa.RecordBatch:
+        """Rows for a table, checked now so that they cannot fail when they are sealed."""
+        known = self._schemas.get(table)
+        if table == "clients" or not re.fullmatch(r"[a-z][a-z0-9_]{0,63}", table):
+            raise ValueError(f"{table!r} cannot name a table: use a-z, 0-9 and _")
+        if isinstance(data, pa.Table):
+            data = {name: data[name].combine_chunks() for name in data.column_names}
+        elif isinstance(data, Sequence):
+            data = {name: [row.get(name) for row in data] for name in (data[0] if data else ())}
+        if table in SCHEMAS:
+            names = data.schema.names if isinstance(data, pa.RecordBatch) else data
+            return pa.record_batch(data, schema=pa.schema(map(SCHEMAS[table].field, names)))
+        batch = pa.record_batch(data)
+        if known is None or not batch.schema.equals(known):
+            both = [batch.schema] if known is None else [known, batch.schema]
+            schema = pa.unify_schemas(both, promote_options="permissive")
+            if any(pa.types.is_dictionary(field.type) for field in schema):
+                raise ValueError("a table cannot have dictionary columns: decode them")
+            pq.write_table(schema.empty_table(), pa.BufferOutputStream())
+            self._schemas[table] = schema
+        return batch
+
+    def owe(self, table: str, batch: pa.RecordBatch) -> None:
+        """Adds rows that others depend on: they go into the log before any later ones."""
+        if self._owed_bytes < MAX_OWED_BYTES:
+            self._owed.append((table, batch))
+            self._owed_bytes += batch.nbytes
+
+    @property
+    def owes(self) -> bool:
+        return bool(self._owed)
+
+    def commit(
+        self, rows: Sequence[log.Rows], client: ClientRecord | None, *, force: bool = False
+    ) -> None:
+        """Appends one record. Raises NoRoomError, with nothing written, if it cannot.
+
+        A record with no rows but those owed may use the reserve; with `force`, it passes the limit.
+        """
+        pieces = log.encode([*self._owed, *rows], client.row() if client else None)
+        size = sum(map(len, pieces))
+        try:
+            if not force and (refusal := self.budget.refusal(size, essential=not rows)):
+                raise NoRoomError(refusal)
+            if len(pieces) > _MAX_PIECES:
+                pieces = [memoryview(b"".join(pieces))]
+            written = os.pwritev(self._log, pieces, self._log_bytes)
+            while written < size:
+                rest = b"".join(pieces)[written:]
+                written += os.pwrite(self._log, rest, self._log_bytes + written)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._log, self._log_bytes)
+            raise NoRoomError(f"the log could not be written: {error.strerror}.") from None
+        self._log_bytes += size
+        self._owed, self._owed_bytes = [], 0
+        self._add_bytes(size)
+
+    @property
+    def should_rotate(self) -> bool:
+        # Under a small limit, sealing early is what makes room: Parquet is a tenth of the log.
+        return self._log_bytes >= min(SEGMENT_BYTES, self.budget.reserve_bytes)
+
+    def rotate(self) -> int:
+        """Starts the next log file. Returns the number of the one that is now ready to seal."""
+        finished, self._log = self._log, self._open_log(self._segment + 1)
+        os.close(finished)
+        self._segment += 1
+        self._log_bytes = 0
+        return self._segment - 1
+
+    def seal(self, segment: int) -> None:
+        self._sync_files()  # sealed rows survive a power cut, so the files they name must too
+        self._add_bytes(seal.seal(self.folder, segment))
+
+    def sync(self) -> None:
+        """Returns once everything committed so far is on the disk."""
+        self._sync_files()
+        for path in sorted((self.folder / layout.LOG).glob("*.log")):
+            with contextlib.suppress(FileNotFoundError):  # just sealed, and so synced
+                layout.sync_path(path)
+        layout.sync_path(self.folder / layout.LOG)
+
+    def close(self) -> None:
+        try:
+            with contextlib.suppress(NoRoomError):
+                if self._owed:
+                    self.commit([], None, force=True)
+            self._sync_files()
+            seal.finish(self.folder, "closed")
+        finally:
+            os.close(self._log)
+            # Explicitly: a child that the embedding application forked holds the descriptor too.
+            with contextlib.suppress(OSError):
+                fcntl.flock(self._lock, fcntl.LOCK_UN)
+            os.close(self._lock)
+
+    def create_file(self, names: Sequence[str], size_bytes: int) -> PendingFile:
+        """Reserves room for a file under the part's files. Raises NoRoomError or OSError."""
+        path = self._reserve(names, size_bytes + _BLOCK_BYTES)
+        temporary = self.folder / layout.PARTIAL / str(next(self._file_numbers))
+        try:
+            return PendingFile(temporary, path, size_bytes, self._file_ended)
+        except OSError:
+            self._add_bytes(-size_bytes - _BLOCK_BYTES)
+            raise
+
+    def create_folder(self, names: Sequence[str]) -> Path:
+        path = self._reserve(names, _BLOCK_BYTES)
+        path.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def _reserve(self, names: Sequence[str], size_bytes: int) -> Path:
+        if isinstance(names, str) or not names:
+            raise ValueError("give the path as a list of names")
+        if refusal := self.budget.refusal(size_bytes):
+            raise NoRoomError(refusal)
+        self._add_bytes(size_bytes)
+        return self.folder.joinpath(layout.FILES, *map(layout.safe_name, names))
+
+    def _file_ended(self, file: PendingFile, kept_bytes: int | None) -> None:
+        if kept_bytes is None:
+            self._add_bytes(-file.size_bytes - _BLOCK_BYTES)
+            return
+        self._add_bytes(kept_bytes - file.size_bytes)
+        inside = file.path.relative_to(self.folder)
+        with self._state_lock:
+            self._unsynced.update(self.folder / path for path in (inside, *inside.parents))
+
+    def _sync_files(self) -> None:
+        with self._sync_lock:  # so that a second caller cannot return while the first still syncs
+            with self._state_lock:
+                paths, self._unsynced = self._unsynced, set()
+            for path in paths:
+                with contextlib.suppress(FileNotFoundError):  # the user has moved it
+                    layout.sync_path(path)
+
+    def _add_bytes(self, change: int) -> None:
+        with self._state_lock:
+            self.budget.used_bytes += change
+
+    def _open_log(self, segment: int) -> int:
+        path = layout.log_path(self.folder, segment)
+        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+
+
+def _new_part_folder(run: Path) -> Path:
+    parts = run / layout.PARTS
+    parts.mkdir(exist_ok=True)
+    host = layout.safe_name(os.uname().nodename)
+    number = len(os.listdir(parts))
+    while True:
+        folder = parts / f"{number:04}-{host}"
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            number += 1
+        else:
+            return folder

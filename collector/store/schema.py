@@ -1,0 +1,130 @@
+"""The tables that every run has. Nodes may add others."""
+
+from typing import Any
+
+import attrs
+import msgspec
+import pyarrow as pa
+
+from collector.protocol.packets import Counts
+
+_INT, _TEXT, _FLOAT = pa.int64(), pa.string(), pa.float64()
+
+
+@attrs.define(kw_only=True)
+class ClientRecord:
+    """A client, and what has become of its data. The highest revision is the current one."""
+
+    client: int
+    revision: int = 0
+    rank: int = 0
+    pid: int = 0
+    host: str = ""
+    command: str = ""
+    imported: bool = False
+    epoch_offset_ns: int = 0
+    capture: str = "{}"
+    # open; closed (it said goodbye); ended (its process is gone, and its memory was read to the
+    # end); or cut (its connection ended first, so what it recorded after that is unknown)
+    state: str = "open"
+    spans_recorded: int = 0
+    spans_stored: int = 0
+    spans_filtered: int = 0
+    spans_dropped: int = 0
+    spans_unfinished: int = 0
+    dumps_recorded: int = 0
+    dumps_stored: int = 0
+    dumps_filtered: int = 0
+    dumps_dropped: int = 0
+    attributes_dropped: int = 0
+    resume: str = "{}"  # cursors, with which a restarted service carries on
+
+    @property
+    def spans(self) -> Counts:
+        return Counts(
+            recorded=self.spans_recorded,
+            stored=self.spans_stored,
+            filtered=self.spans_filtered,
+            dropped=self.spans_dropped,
+        )
+
+    def row(self) -> dict[str, Any]:
+        row: dict[str, Any] = msgspec.to_builtins(self)
+        return row
+
+
+def _schema(**columns: pa.DataType) -> pa.Schema:
+    return pa.schema(columns)
+
+
+_TYPES: dict[object, pa.DataType] = {int: _INT, str: _TEXT, bool: pa.bool_()}
+
+SCHEMAS: dict[str, pa.Schema] = {
+    "clients": pa.schema({field.name: _TYPES[field.type] for field in attrs.fields(ClientRecord)}),
+    "labels": _schema(
+        label=_INT,
+        name=_TEXT,
+        name_hash=_INT,
+        kind=_TEXT,
+        op_type=_TEXT,
+        type_hash=_INT,
+        engine=_TEXT,
+        level=_TEXT,
+        origin=_TEXT,
+        shapes=_TEXT,
+        dtypes=_TEXT,
+    ),
+    "spans": _schema(
+        client=_INT,
+        label=_INT,
+        start_ns=_INT,
+        duration_ns=_INT,
+        self_ns=_INT,
+        id=_INT,
+        parent=_INT,
+        step=_INT,
+        thread=_INT,
+        device=pa.int32(),
+        stream=_INT,
+        task=_INT,
+        blocks=_INT,
+        unfinished=pa.bool_(),
+    ),
+    "attributes": _schema(client=_INT, id=_INT, attributes=_TEXT),
+    "dumps": _schema(
+        client=_INT,
+        call=_INT,
+        name=_TEXT,
+        step=_INT,
+        device=pa.int32(),
+        physical_device=_TEXT,
+        time_ns=_INT,
+        size_bytes=_INT,
+        path=_TEXT,
+    ),
+    "tensors": _schema(
+        client=_INT,
+        call=_INT,
+        tensor=_TEXT,
+        dtype=_TEXT,
+        shape=pa.list_(_INT),
+        min=_FLOAT,
+        max=_FLOAT,
+        mean=_FLOAT,
+        norm=_FLOAT,
+        nan_count=_INT,
+        inf_count=_INT,
+        checksum=_TEXT,
+    ),
+    "warnings": _schema(text=_TEXT),
+}
+
+
+def conform(rows: pa.Table, schema: pa.Schema) -> pa.Table:
+    """`rows` with every column of `schema`; those that it lacks are null."""
+    present = set(rows.column_names)
+    columns = [
+        rows[field.name] if field.name in present else pa.nulls(len(rows), field.type)
+        for field in schema
+    ]
+    return pa.Table.from_arrays(columns, schema=schema)

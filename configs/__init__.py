@@ -1,0 +1,1 @@
+"""The default configuration and the systemd unit, shipped as package data."""

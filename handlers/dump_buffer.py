@@ -1,0 +1,125 @@
+"""The `dump_buffer` node: each dumped call becomes one safetensors file, whole or absent."""
+
+import trio
+
+from collector.nodes import Context, Dump, DumpChunk, Event, Node, NoRoomError, Packet, PendingFile
+
+from .folders import call_path
+from .safetensors_header import header
+from .statistics import Statistics
+
+
+class DumpBuffer(Node):
+    takes = (Dump, DumpChunk)
+
+    def __init__(self) -> None:
+        self._open: dict[Context, dict[int, _OpenDump]] = {}
+
+    async def client_opened(self, context: Context) -> None:
+        self._open[context] = {}
+
+    async def client_closed(self, context: Context) -> None:
+        for dump in self._open.pop(context).values():
+            dump.file.discard()
+
+    async def handle(self, packet: Dump | DumpChunk, context: Context) -> Packet:
+        # Out of the dictionary while it is worked on, so that any failure ends the dump.
+        dump = self._open[context].pop(packet.channel, None)
+        try:
+            if isinstance(packet, Dump):
+                if dump is not None:
+                    dump.file.discard()  # its client gave up waiting for room
+                dump = _OpenDump(packet, context)
+            if dump is None:
+                return packet
+            if isinstance(packet, DumpChunk) or not dump.bytes_left:
+                data = packet.data if isinstance(packet, DumpChunk) else b""
+                await trio.to_thread.run_sync(dump.write, memoryview(data))
+            if dump.bytes_left:
+                self._open[context][packet.channel], dump = dump, None
+            else:
+                dump.announce(context)
+        except (NoRoomError, OSError) as error:
+            context.run.warn(f"dumps were dropped: {error}")
+        finally:
+            if dump is not None:
+                dump.file.discard()
+        return packet
+
+
+class _OpenDump:
+    def __init__(self, dump: Dump, context: Context) -> None:
+        client = context.client
+        self.bytes_left = dump.size_bytes
+        self._dump = dump
+        self._statistics = [Statistics(tensor.dtype) for tensor in dump.tensors]
+        self._sizes_left = [tensor.size_bytes for tensor in dump.tensors]
+        self._current = 0
+        metadata = {
+            "name": dump.name,
+            "rank": client.rank,
+            "pid": client.pid,
+            "step": dump.step if dump.step >= 0 else "",
+            "call": dump.call,
+            "device": dump.device if dump.device >= 0 else "host",
+            "physical_device": dump.physical_device,
+            "epoch_ns": dump.time_ns + client.epoch_offset_ns,
+        }
+        self._header = header(dump.tensors, {key: str(value) for key, value in metadata.items()})
+        # Short and plain, for a shell's sake. The call number keeps it unique.
+        plain = "".join(c if c.isascii() and c.isalnum() else "_" for c in dump.name[:80])
+        folders = call_path(client, dump.device, dump.step)
+        self.file: PendingFile = context.run.create_file(
+            ["dumps", *folders, f"{dump.call:06}-{plain}.safetensors"],
+            len(self._header) + self.bytes_left,
+        )
+
+    def write(self, data: memoryview) -> None:
+        if self._header:
+            self.file.write(self._header)
+            self._header = b""
+        self.file.write(data)
+        self.bytes_left -= len(data)
+        while data:
+            size = min(len(data), self._sizes_left[self._current])
+            self._statistics[self._current].update(data[:size])
+            self._sizes_left[self._current] -= size
+            self._current += not self._sizes_left[self._current]
+            data = data[size:]
+        if not self.bytes_left:
+            self.file.commit()
+
+    def announce(self, context: Context) -> None:
+        dump, path = self._dump, self.file.path
+        key = {"client": context.client.id, "call": dump.call}
+        step = dump.step if dump.step >= 0 else None
+        place = {
+            "device": dump.device if dump.device >= 0 else None,
+            "physical_device": dump.physical_device or None,
+        }
+        tensors = [
+            key
+            | {"tensor": tensor.name, "dtype": tensor.dtype, "shape": tensor.shape}
+            | each.result()
+            for tensor, each in zip(dump.tensors, self._statistics, strict=True)
+        ]
+        context.append("tensors", tensors)
+        row = {
+            "name": dump.name,
+            "step": step,
+            "time_ns": dump.time_ns,
+            "size_bytes": dump.size_bytes,
+            "path": str(path.relative_to(context.run.path)),
+        }
+        context.append("dumps", [key | row | place])
+        context.publish(
+            Event(
+                kind="dump",
+                run=context.run.name,
+                rank=context.client.rank,
+                step=step,
+                name=dump.name,
+                path=path,
+                details={"call": dump.call, **place},
+            )
+        )

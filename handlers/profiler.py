@@ -1,0 +1,149 @@
+"""The `profiler` node: it interns names, stores spans and publishes them to subscribers."""
+
+import hashlib
+import json
+import re
+from typing import Any
+
+import attrs
+import numpy as np
+import pyarrow as pa
+
+from collector.nodes import (
+    UNFINISHED,
+    Attributes,
+    Configure,
+    Context,
+    Enable,
+    Label,
+    LabelColumn,
+    Node,
+    Packet,
+    RunContext,
+    Spans,
+)
+
+MAX_REMEMBERED_LABELS = 500_000  # past this some are stored twice, which readers allow
+
+# A compiler adds these to clear an operator's output before the operator runs.
+_HELPER = re.compile(r"(.+)_(?:MemSet|(?:Dynamic)?Atomic(?:Addr)?Clean)")
+_NULLABLE = ("self_ns", "id", "parent", "step", "thread", "device", "stream", "task", "blocks")
+
+
+def stable_hash(text: str) -> int:
+    """The same signed 64-bit number for the same text, in every run and release."""
+    return int.from_bytes(
+        hashlib.blake2b(text.encode(), digest_size=8).digest(), "little", signed=True
+    )
+
+
+@attrs.define
+class _Client:
+    hashes: LabelColumn
+    enabled: LabelColumn | None = None
+
+
+class Profiler(Node):
+    takes = (Spans, Attributes, Configure)
+
+    def __init__(self) -> None:
+        self._clients: dict[Context, _Client] = {}
+        self._stored_labels: dict[RunContext, set[int]] = {}
+        self._new_labels: list[dict[str, Any]] = []
+
+    async def run_opened(self, run: RunContext) -> None:
+        self._stored_labels[run] = set()
+
+    async def run_closed(self, run: RunContext) -> None:
+        del self._stored_labels[run]
+
+    async def client_opened(self, context: Context) -> None:
+        stored = self._stored_labels[context.run]
+        hashes = context.labels.derive(lambda label: self._intern(label, stored), np.int64)
+        self._clients[context] = _Client(hashes)
+        self._enable(context)
+
+    async def client_closed(self, context: Context) -> None:
+        del self._clients[context]
+
+    async def handle(self, packet: Packet, context: Context) -> Packet:
+        if isinstance(packet, Spans):
+            return self._store(packet, context)
+        if isinstance(packet, Attributes):
+            client = np.full(len(packet.spans), context.client.id)
+            context.append(
+                "attributes", {"client": client, "id": packet.spans, "attributes": packet.values}
+            )
+        else:
+            self._enable(context)
+        return packet
+
+    def _enable(self, context: Context) -> None:
+        kinds = context.capture.kinds
+        context.reply(Enable(kinds=kinds))
+        self._clients[context].enabled = None
+        if context.capture.record is not None:  # for clients that do not heed the mask
+            enabled = context.labels.derive(lambda label: label.kind in kinds, bool)
+            self._clients[context].enabled = enabled
+
+    def _intern(self, label: Label, stored: set[int]) -> int:
+        texts = attrs.asdict(label, filter=lambda field, _: field.name != "id")
+        if helper := _HELPER.fullmatch(label.name):
+            texts["origin"] = label.origin or helper[1]
+        present = {name: text for name, text in texts.items() if text}
+        key = stable_hash(json.dumps(present, sort_keys=True))
+        if key not in stored:
+            if len(stored) >= MAX_REMEMBERED_LABELS:
+                stored.clear()
+            stored.add(key)
+            self._new_labels.append(
+                {name: text or None for name, text in texts.items()}
+                | {
+                    "label": key,
+                    "name": label.name,
+                    "name_hash": stable_hash(label.name),
+                    "type_hash": stable_hash(label.op_type or label.name),
+                }
+            )
+        return key
+
+    def _store(self, spans: Spans, context: Context) -> Spans:
+        client = self._clients[context]
+        if client.enabled is not None:
+            spans = spans.select(client.enabled[spans.label])
+        if not len(spans):
+            return spans
+        columns: dict[str, Any] = {
+            "client": np.full(len(spans), context.client.id),
+            "label": client.hashes[spans.label],
+            "start_ns": spans.start_ns,
+            "duration_ns": spans.duration_ns,
+        }
+        if new := self._new_labels:
+            self._new_labels = []
+            context.run.append("labels", new)
+        for name in _NULLABLE:
+            if (column := getattr(spans, name)) is not None and (array := _nullable(column)):
+                columns[name] = array
+        columns["unfinished"] = _booleans(spans.column("flags") & UNFINISHED)
+        context.append("spans", columns)
+        context.publish(spans)
+        return spans
+
+
+def _nullable(column: Any) -> pa.Array | None:
+    """The column with null for -1, or None if it is all null and need not be logged."""
+    if column.strides == (0,) and column[0] < 0:
+        return None
+    column = np.ascontiguousarray(column)
+    present = column >= 0
+    if not present.any():
+        return None
+    validity = None if present.all() else pa.py_buffer(np.packbits(present, bitorder="little"))
+    buffers = [validity, pa.py_buffer(column)]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(column.dtype), len(column), buffers)
+
+
+def _booleans(column: Any) -> pa.Array:
+    bits = pa.py_buffer(np.packbits(column, bitorder="little"))
+    return pa.Array.from_buffers(pa.bool_(), len(column), [None, bits])
