@@ -8,6 +8,8 @@ from .folders import call_path
 from .safetensors_header import header
 from .statistics import Statistics
 
+INLINE_BYTES = 256 << 10  # less than this is done sooner than a thread can be woken
+
 
 class DumpBuffer(Node):
     takes = (Dump, DumpChunk)
@@ -33,8 +35,7 @@ class DumpBuffer(Node):
             if dump is None:
                 return packet
             if isinstance(packet, DumpChunk) or not dump.bytes_left:
-                data = packet.data if isinstance(packet, DumpChunk) else b""
-                await trio.to_thread.run_sync(dump.write, memoryview(data))
+                await dump.add(packet.data if isinstance(packet, DumpChunk) else memoryview(b""))
             if dump.bytes_left:
                 self._open[context][packet.channel], dump = dump, None
             else:
@@ -74,20 +75,37 @@ class _OpenDump:
             len(self._header) + self.bytes_left,
         )
 
-    def write(self, data: memoryview) -> None:
+    async def add(self, data: memoryview) -> None:
+        if len(data) < INLINE_BYTES:
+            self._write(data)
+            self._measure(data)
+        else:
+            failure = None
+            async with trio.open_nursery() as nursery:  # both release the GIL
+                nursery.start_soon(trio.to_thread.run_sync, self._measure, data)
+                try:
+                    await trio.to_thread.run_sync(self._write, data)
+                except OSError as error:
+                    failure = error
+            if failure is not None:
+                raise failure
+        self.bytes_left -= len(data)
+        if not self.bytes_left:
+            self.file.commit()
+
+    def _write(self, data: memoryview) -> None:
         if self._header:
             self.file.write(self._header)
             self._header = b""
         self.file.write(data)
-        self.bytes_left -= len(data)
+
+    def _measure(self, data: memoryview) -> None:
         while data:
             size = min(len(data), self._sizes_left[self._current])
             self._statistics[self._current].update(data[:size])
             self._sizes_left[self._current] -= size
             self._current += not self._sizes_left[self._current]
             data = data[size:]
-        if not self.bytes_left:
-            self.file.commit()
 
     def announce(self, context: Context) -> None:
         dump, path = self._dump, self.file.path

@@ -1,24 +1,49 @@
 """A tensor's statistics and checksum, from its bytes in pieces of any size."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-_BLOCK = 65_536  # values: several passes over a block stay in the cache
+_BLOCK = 131_072  # values: several passes over a block stay in the cache
+
+_STORED_AS = {
+    "bfloat16": "uint16",
+    "float8_e4m3fn": "uint8",
+    "float8_e5m2": "uint8",
+    "complex64": "float32",
+    "complex128": "float64",
+}
+
+
+def _e4m3_values() -> NDArray[np.float32]:
+    bits = np.arange(256, dtype=np.uint16)
+    # Its exponent and fraction, put in a float16's places, read 2 ** 8 too small.
+    values = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).view(np.float16).astype(np.float32) * 256
+    values[bits & 0x7F == 0x7F] = np.nan
+    return values
+
+
+# Not ml_dtypes: its import holds the GIL for over a second, which would stall every client.
+_WIDENERS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
+    "bfloat16": lambda bits: np.left_shift(bits, 16, dtype=np.uint32).view(np.float32),
+    "float8_e5m2": lambda bits: (bits.astype(np.uint16) << 8).view(np.float16).astype(np.float32),
+    "float8_e4m3fn": _e4m3_values().take,
+}
 
 
 class Statistics:
     """Min, max, mean and norm are over the finite values; for complex ones, over both parts."""
 
     def __init__(self, dtype: str) -> None:
-        stored = np.dtype(getattr(ml_dtypes, dtype, dtype))
-        self._dtype = np.dtype(f"f{stored.itemsize // 2}") if stored.kind == "c" else stored
-        narrow = self._dtype.kind not in "iu" and self._dtype.itemsize <= 4
-        self._working = np.float32 if narrow else np.float64
+        self._dtype = np.dtype(_STORED_AS.get(dtype, dtype))
+        is_narrow = self._dtype.kind not in "iu" and self._dtype.itemsize <= 4
+        working = np.float32 if is_narrow else np.float64
+        self._widen = _WIDENERS.get(dtype) or functools.partial(np.asarray, dtype=working)
         self._checksum = xxhash.xxh3_64()
         self._rest = b""
         self._count = self._nans = self._infs = 0
@@ -33,7 +58,7 @@ class Statistics:
         values = np.frombuffer(data[:whole], self._dtype)
         with np.errstate(all="ignore"):
             for at in range(0, len(values), _BLOCK):
-                self._add(values[at : at + _BLOCK].astype(self._working, copy=False))
+                self._add(self._widen(values[at : at + _BLOCK]))
 
     def _add(self, block: NDArray[Any]) -> None:
         low, high = float(block.min()), float(block.max())

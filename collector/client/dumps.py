@@ -17,7 +17,7 @@ from collector.protocol.kinds import NONE
 from collector.protocol.memory import DUMPS, tail_word
 from collector.protocol.packets import Dump, Tensor
 
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 4 << 20
 STALL_TIMEOUT_S = 5.0  # how long a dump waits for a service that frees no room
 MAX_TENSORS = 4096
 

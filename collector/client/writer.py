@@ -130,8 +130,9 @@ class Writer:
         most = ring.size - sum(map(len, pieces))
         if ring.used > most and not self.wait_if_blocking(lambda: ring.used <= most):
             return False
+        before = ring.used
         ring.write(*pieces)
-        if ring.used > ring.size // 16:
+        if before <= ring.size // 4 < ring.used:
             self.link.wake()
         return True
 

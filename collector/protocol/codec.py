@@ -60,6 +60,14 @@ def chunk_prefix(size: int) -> bytes:
     return LENGTH.pack(len(_CHUNK_START) + 4 + size) + _CHUNK_START + size.to_bytes(4, "big")
 
 
+def chunk_data(body: bytes | memoryview) -> memoryview | None:
+    """The data of a frame that `chunk_prefix` began, in place. None for any other frame."""
+    start = len(_CHUNK_START) + 4
+    if len(body) >= start and body[:start] == chunk_prefix(len(body) - start)[LENGTH.size :]:
+        return memoryview(body)[start:].toreadonly()
+    return None
+
+
 def body_length(header: Buffer) -> int:
     """The length that a frame's first four bytes announce."""
     length: int = LENGTH.unpack_from(header)[0]

@@ -31,6 +31,7 @@ from collector.protocol.memory import (
 from collector.protocol.packets import (
     Attributes,
     Column,
+    DumpChunk,
     Geometry,
     Label,
     Labels,
@@ -102,10 +103,13 @@ class _LaneReader:
         # Heads first: whatever precedes these packets (labels, ranges) is then read before them.
         heads = {region: self._head(region) for region in (ATTRIBUTES, PACKETS, DUMPS)}
         yield from self._labels()
-        stop = self._positions[SPANS] + len(self._records)  # a busy writer must not hold us here
-        while self._positions[SPANS] < stop and (count := self._ready_spans()):
-            yield from self._labels()
-            yield self._take_spans(count), count * RECORD.size
+        for _ in range(len(self._records) // BATCH_SPANS + 2):  # one lap at most
+            if count := self._ready_spans():
+                yield from self._labels()
+                yield self._take_spans(count), count * RECORD.size
+            # Once caught up, chasing a busy writer would only make tiny batches.
+            if not count or (count < BATCH_SPANS and self._positions[SPANS] % len(self._records)):
+                break
         yield from self._attributes(heads[ATTRIBUTES])
         for region in (PACKETS, DUMPS):
             for packet, size in self._frames(region, heads[region]):
@@ -195,7 +199,11 @@ class _LaneReader:
             if end > head:
                 raise ProtocolError("a frame in shared memory runs past its ring's head")
             body = ring.read(position + codec.LENGTH.size, length)
-            packet = codec.decode(body, channel=self._first_channel + region, seq=end)
+            channel, packet = self._first_channel + region, None
+            if (data := codec.chunk_data(body)) is None:
+                packet = codec.decode(body, channel=channel, seq=end)
+            else:
+                packet = DumpChunk(data=data, channel=channel, seq=end)
             self._positions[region] = end
             if packet is not None:
                 yield packet, end - position

@@ -225,9 +225,12 @@ class Dump(Numbered):
 
 @attrs.frozen(kw_only=True)
 class DumpChunk(Numbered):
-    """The next bytes of the dump that is open on this channel."""
+    """The next bytes of the dump that is open on this channel.
 
-    data: bytes
+    `data` may lie in the client's staging buffer: copy it to keep it after `handle` returns.
+    """
+
+    data: memoryview
 
 
 @attrs.frozen(kw_only=True)

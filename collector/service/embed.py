@@ -1,23 +1,25 @@
 """The service inside a trio or an asyncio application."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import inspect
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from collector.errors import InputError, ServiceError, suggest
 from collector.protocol.address import socket_path
 from collector.protocol.kinds import KINDS
-from collector.service.config import load_config
-from collector.service.core import Service
-from collector.service.events import Event, SpanBatch
 from collector.service.hosts import Host, current_host, in_thread
-from collector.service.node import Node
-from collector.service.subscribers import Hub, Subscription
-from collector.service.thread import ServiceThread
+
+if TYPE_CHECKING:
+    from collector.service.events import Event, SpanBatch
+    from collector.service.node import Node
+    from collector.service.subscribers import Hub, Subscription
+    from collector.service.thread import ServiceThread
 
 
 class Server:
@@ -36,6 +38,8 @@ class Server:
 
         An async callback runs on the application's loop, and a plain one on a thread of its own.
         """
+        from collector.service.subscribers import Subscription
+
         wanted = None if kinds is None else frozenset([kinds] if isinstance(kinds, str) else kinds)
         for kind in (wanted or frozenset()) - set(KINDS):
             raise InputError(f"there is no span kind {kind!r}. {suggest(kind, KINDS)}")
@@ -57,7 +61,7 @@ class Server:
         self._hub.add(subscription)
         return subscription
 
-    def events(self) -> "Events":
+    def events(self) -> Events:
         """The service's events from its start, and then as they come, until it stops."""
         return Events(self._hub, self._host)
 
@@ -123,6 +127,11 @@ async def serve(
     started: list[ServiceThread] = []
 
     def start() -> None:
+        # Imported here, off the application's loop: they take half a second.
+        from collector.service.config import load_config
+        from collector.service.core import Service
+        from collector.service.thread import ServiceThread
+
         settings = load_config(config, handlers=handlers, capture=capture)
         thread = ServiceThread(Service(paths, Path(output), settings))
         thread.start()

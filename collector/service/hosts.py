@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeVar
 
 import sniffio
-import trio
 
 T = TypeVar("T")
 
@@ -34,7 +33,11 @@ class Host(Protocol):
 
 
 def current_host() -> Host:
-    return _Trio() if sniffio.current_async_library() == "trio" else _Asyncio()
+    if sniffio.current_async_library() != "trio":
+        return _Asyncio()
+    from collector.service.trio_host import TrioHost
+
+    return TrioHost()
 
 
 async def in_thread(host: Host, function: Callable[[], T], on_cancel: Callable[[], object]) -> T:
@@ -85,39 +88,3 @@ class _Asyncio:
             with contextlib.suppress(asyncio.CancelledError):
                 await flag.wait()
                 return
-
-
-class _Trio:
-    def __init__(self) -> None:
-        self._token = trio.lowlevel.current_trio_token()
-
-    def new_flag(self) -> _Flag:
-        return trio.Event()
-
-    def call_soon(self, function: Callable[[], object]) -> None:
-        with contextlib.suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(function)
-
-    def spawn(
-        self, work: Awaitable[object]
-    ) -> tuple["concurrent.futures.Future[Any]", Callable[[], object]]:
-        future: concurrent.futures.Future[None] = concurrent.futures.Future()
-        scope = trio.CancelScope()
-
-        async def run() -> None:
-            try:
-                with scope:
-                    await work
-                future.set_result(None)
-            except Exception as error:
-                future.set_exception(error)
-            finally:
-                future.cancel()  # the loop is ending; a no-op otherwise
-
-        # A nursery around the application's block would wrap its errors in a group.
-        self._token.run_sync_soon(trio.lowlevel.spawn_system_task, run)
-        return future, lambda: self.call_soon(scope.cancel)
-
-    async def wait_shielded(self, flag: _Flag) -> None:
-        with trio.CancelScope(shield=True):
-            await flag.wait()

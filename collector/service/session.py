@@ -29,7 +29,8 @@ from collector.service.queues import PacketQueue, QueueTotal
 from collector.service.runs import OpenRun
 from collector.store.schema import ClientRecord
 
-POLL_S = 0.025  # Python code at full speed needs ten times this to fill a ring
+POLL_S = 0.05  # Python code at full speed needs seven times this to fill a ring
+BUSY_BYTES = 4 << 20  # after this much in one poll, the next follows at once
 
 _FROM_CLIENTS = (Numbered, Labels, Totals, Launch, LaunchDone, Flush)
 
@@ -142,18 +143,20 @@ class Session:
 
     async def _poll(self) -> None:
         while True:
-            await self._read_memory()
-            await trio.sleep(POLL_S)
+            await trio.sleep(0 if await self._read_memory() >= BUSY_BYTES else POLL_S)
 
-    async def _read_memory(self) -> None:
-        if self._drain is None:
-            return
-        async with self._draining:
-            try:
-                for packet, size in self._drain.packets():
-                    await self._queue.put(packet, size)
-            except ProtocolError as error:
-                self._fail(error)
+    async def _read_memory(self) -> int:
+        """Queues what the memory holds. Returns its size."""
+        total = 0
+        if self._drain is not None:
+            async with self._draining:
+                try:
+                    for packet, size in self._drain.packets():
+                        await self._queue.put(packet, size)
+                        total += size
+                except ProtocolError as error:
+                    self._fail(error)
+        return total
 
     def _fail(self, error: ProtocolError) -> None:
         self._error = self._error or error

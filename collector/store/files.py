@@ -15,7 +15,7 @@ class NoRoomError(CollectorError):
 class PendingFile:
     """A file that appears under its name only once it is committed.
 
-    `write` and `commit` block, so call them in a worker thread. They raise OSError.
+    `write` blocks, so do large writes in a worker thread. It and `commit` raise OSError.
     """
 
     def __init__(

@@ -4,6 +4,7 @@ A record is one transaction: rows for any tables, and the counters of the client
 from. So after a crash the counters match the rows exactly.
 """
 
+import collections
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +20,7 @@ Rows = tuple[str, pa.RecordBatch]
 
 # The length of the rest, its xxh3-64, and the length of its msgpack part.
 _HEADER = struct.Struct("<QQQ")
+_MAX_PIECES = 256  # a quiet job's records are tiny, and each costs kilobytes until it is merged
 _ALIGNMENT = 8  # Arrow reads its buffers in place
 
 
@@ -58,6 +60,7 @@ def decode(data: pa.Buffer) -> Contents:
     view = memoryview(data).cast("B")
     found: dict[str, list[pa.Table]] = {}
     clients: dict[int, dict[str, Any]] = {}
+    counts: collections.Counter[str] = collections.Counter()
     at = 0
     while at + _HEADER.size <= len(view):
         length, checksum, index_length = _HEADER.unpack_from(view, at)
@@ -72,9 +75,11 @@ def decode(data: pa.Buffer) -> Contents:
         at = start + length
         start += index_length + -index_length % _ALIGNMENT
         for name, size in index["tables"]:
-            found.setdefault(name, []).append(
-                pa.ipc.open_stream(data.slice(start, size)).read_all()
-            )
+            pieces = found.setdefault(name, [])
+            pieces.append(pa.ipc.open_stream(data.slice(start, size)).read_all())
+            counts[name] += 1
+            if counts[name] % _MAX_PIECES == 0:
+                pieces[-_MAX_PIECES:] = [_joined(name, pieces[-_MAX_PIECES:]).combine_chunks()]
             start += size
         if index["client"] is not None:
             clients[index["client"]["client"]] = index["client"]

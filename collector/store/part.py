@@ -23,7 +23,7 @@ from collector.store.budget import Budget, StoreLimits
 from collector.store.files import NoRoomError, PendingFile
 from collector.store.schema import SCHEMAS, ClientRecord
 
-SEGMENT_BYTES = 32 << 20  # about 400,000 spans, which are in memory while they are sealed
+SEGMENT_BYTES = 16 << 20  # about 250,000 spans, which are in memory while they are sealed
 MAX_OWED_BYTES = 16 << 20
 _BLOCK_BYTES = 4096  # the least that a file or a folder takes
 _MAX_PIECES = 512  # of one writev

@@ -1,0 +1,52 @@
+"""Alternates our measurement with the peer's, and reports medians."""
+
+import contextlib
+import dataclasses
+import statistics
+import tempfile
+from pathlib import Path
+
+
+@dataclasses.dataclass
+class Figure:
+    name: str
+    ours: str
+    peer: str
+    value: float
+    unit: str
+    at_most: float | None = None
+    at_least: float | None = None
+
+    @property
+    def is_met(self):
+        if self.at_most is not None:
+            return self.value <= self.at_most
+        return self.at_least is None or self.value >= self.at_least
+
+    def __str__(self):
+        target = f"<= {self.at_most}" if self.at_most is not None else f">= {self.at_least}"
+        verdict = f"{target:<8} {'met' if self.is_met else 'MISSED'}"
+        if self.at_most is None and self.at_least is None:
+            verdict = ""
+        result = f"{self.value:.3g}{self.unit}"
+        return f"{self.name:<34} {self.ours:>20}  {self.peer:<38} {result:>9}  {verdict}"
+
+
+def alternate(rounds, *measurements):
+    """The median of each measurement. Taking turns spreads the machine's noise over all."""
+    results = [[measure() for measure in measurements] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*results, strict=True)]
+
+
+@contextlib.contextmanager
+def scratch():
+    with tempfile.TemporaryDirectory(prefix="bench-") as folder:
+        yield Path(folder)
+
+
+def warm_pages(folder, size_bytes):
+    """A virtual machine's first touch of a page costs several times the write that is measured."""
+    with open(folder / "warm", "wb") as file:
+        for _ in range(size_bytes >> 22):
+            file.write(bytes(1 << 22))
+    (folder / "warm").unlink()

@@ -1,0 +1,147 @@
+"""Real services and real jobs, for tests and benchmarks."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+from collector.client.connection import Connection, command
+from collector.protocol.packets import Hello, Status, Welcome
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+SHARED = REPOSITORY.parent / "shared"
+COLLECTOR = [sys.executable, "-m", "collector"]
+PATIENCE_S = 60
+
+
+def cli(*arguments, status=0, **options):
+    done = subprocess.run(
+        [*COLLECTOR, *map(str, arguments)], capture_output=True, text=True, **options
+    )
+    assert done.returncode == status, f"status {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done
+
+
+def cli_json(*arguments, **options):
+    return json.loads(cli(*arguments, "--format", "json", **options).stdout)
+
+
+def refused(*arguments, **options):
+    """The one line that a command prints when it exits with status 2."""
+    lines = cli(*arguments, status=2, **options).stderr.splitlines()
+    assert len(lines) == 1, lines
+    return lines[0]
+
+
+def python(code):
+    """A command line for a job."""
+    return [sys.executable, "-c", "import collector\n" + textwrap.dedent(code)]
+
+
+def eventually(condition):
+    """The first true result of `condition`, for a state that no event announces."""
+    deadline = time.monotonic() + PATIENCE_S
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return result
+
+
+def memory_mb(pid, field="VmHWM"):
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+
+class Service:
+    """`collector serve` in a process of its own. It is ready once this returns."""
+
+    def __init__(self, folder, *arguments, config=None):
+        self.path = str(folder / "c.sock")
+        self.address = f"unix:{self.path}"
+        self.output = folder / "runs"
+        self.jobs = []
+        self._log = folder / "service.log"
+        self._arguments = ["--listen", self.address, "-o", str(self.output), *map(str, arguments)]
+        if config is not None:
+            (folder / "config.toml").write_text(textwrap.dedent(config))
+            self._arguments += ["--config", str(folder / "config.toml")]
+        self.start()
+
+    def start(self):
+        with open(self._log, "w") as log:
+            self.process = subprocess.Popen([*COLLECTOR, "serve", *self._arguments], stderr=log)
+        eventually(lambda: "listening" in self.log or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in (*self.jobs, self.process):
+            process.kill()
+            process.__exit__(None, None, None)
+
+    def stop(self):
+        self.process.terminate()
+        assert self.process.wait(PATIENCE_S) == 0, self.log
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def pause(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def status(self):
+        return command(self.path, Status(), PATIENCE_S)
+
+    def job(self, code, run="run", **variables):
+        """Starts a Python job whose stdin, stdout and stderr are pipes."""
+        environment = os.environ | {"COLLECTOR_ADDRESS": self.address, "COLLECTOR_RUN": run}
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        job = subprocess.Popen(python(code), env=environment | variables, text=True, **pipes)
+        self.jobs.append(job)
+        return job
+
+    def run_job(self, code, status=0, **options):
+        """Runs a job to its end, and returns its output."""
+        job = self.job(code, **options)
+        out, err = job.communicate(timeout=PATIENCE_S)
+        assert job.returncode == status, err
+        return out
+
+    def closed_run(self, name="run"):
+        """The run, once its clients have left and it is sealed."""
+        import collector
+
+        eventually(lambda: not self.status()["clients"])
+        return collector.open_run(self.output / name)
+
+    def raw_client(self, run="run", client=None, **fields):
+        """A welcomed connection that sends packets itself, as a client in another language does."""
+        connection = Connection(self.path)
+        connection.send(Hello(client=client or int.from_bytes(os.urandom(7)), run=run, **fields))
+        connection.welcome = connection.expect(Welcome, PATIENCE_S)
+        return connection
+
+
+def tell(job):
+    """Lets a job past its `input()`."""
+    job.stdin.write("\n")
+    job.stdin.flush()
+
+
+def rows(run, table="spans"):
+    return run.table(table).to_pylist()
