@@ -35,10 +35,16 @@ class DumpBuffer(Node):
             if dump is None:
                 return packet
             if isinstance(packet, DumpChunk) or not dump.bytes_left:
-                await dump.add(packet.data if isinstance(packet, DumpChunk) else memoryview(b""))
+                data = packet.data if isinstance(packet, DumpChunk) else memoryview(b"")
+                # A thread costs an eighth of the rate, and helps only if another client waits.
+                if len(data) < INLINE_BYTES or len(self._open) == 1:
+                    dump.add(data)
+                else:
+                    await trio.to_thread.run_sync(dump.add, data)
             if dump.bytes_left:
                 self._open[context][packet.channel], dump = dump, None
             else:
+                dump.file.commit()
                 dump.announce(context)
         except (NoRoomError, OSError) as error:
             context.run.warn(f"dumps were dropped: {error}")
@@ -75,29 +81,13 @@ class _OpenDump:
             len(self._header) + self.bytes_left,
         )
 
-    async def add(self, data: memoryview) -> None:
-        if len(data) < INLINE_BYTES:
-            self._write(data)
-            self._measure(data)
-        else:
-            failure = None
-            async with trio.open_nursery() as nursery:  # both release the GIL
-                nursery.start_soon(trio.to_thread.run_sync, self._measure, data)
-                try:
-                    await trio.to_thread.run_sync(self._write, data)
-                except OSError as error:
-                    failure = error
-            if failure is not None:
-                raise failure
-        self.bytes_left -= len(data)
-        if not self.bytes_left:
-            self.file.commit()
-
-    def _write(self, data: memoryview) -> None:
+    def add(self, data: memoryview) -> None:
         if self._header:
             self.file.write(self._header)
             self._header = b""
+        self._measure(data)
         self.file.write(data)
+        self.bytes_left -= len(data)
 
     def _measure(self, data: memoryview) -> None:
         while data:

@@ -50,15 +50,17 @@ class Statistics:
         self._min, self._max, self._sum, self._norm = math.inf, -math.inf, 0.0, 0.0
 
     def update(self, data: memoryview) -> None:
-        self._checksum.update(data)
-        if self._rest:
-            data = memoryview(self._rest + data)
-        whole = len(data) - len(data) % self._dtype.itemsize
-        self._rest = bytes(data[whole:])
-        values = np.frombuffer(data[:whole], self._dtype)
+        size = self._dtype.itemsize
         with np.errstate(all="ignore"):
-            for at in range(0, len(values), _BLOCK):
-                self._add(self._widen(values[at : at + _BLOCK]))
+            for at in range(0, len(data), _BLOCK * size):
+                block = data[at : at + _BLOCK * size]
+                self._checksum.update(block)
+                if self._rest:
+                    block = memoryview(self._rest + block)
+                whole = len(block) - len(block) % size
+                self._rest = bytes(block[whole:])
+                if whole:
+                    self._add(self._widen(np.frombuffer(block[:whole], self._dtype)))
 
     def _add(self, block: NDArray[Any]) -> None:
         low, high = float(block.min()), float(block.max())

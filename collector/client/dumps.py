@@ -1,5 +1,6 @@
 """`dump`: tensors go through the staging ring in chunks."""
 
+import functools
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -56,7 +57,9 @@ def dump(
         device=logical,
         physical_device=str(physical_device)[:MAX_NAME_CHARS],
         decided=recorder.dump_rule is not None,
-        tensors=tuple(Tensor(name=n, dtype=a.dtype.name, shape=a.shape) for n, a in arrays.items()),
+        tensors=tuple(
+            Tensor(name=n, dtype=_name(a.dtype), shape=a.shape) for n, a in arrays.items()
+        ),
     )
     with writer.guards[DUMPS] as alone:
         if not (alone and _stage(recorder, codec.encode(header))):
@@ -65,7 +68,8 @@ def dump(
         # From here the service counts the dump: as dropped, if its bytes stop short.
         for array in arrays.values():
             for chunk in _chunks(array):
-                if not _stage(recorder, codec.chunk_prefix(len(chunk)), chunk):
+                prefix = codec.chunk_prefix(len(chunk), writer.rings[DUMPS].head)
+                if not _stage(recorder, prefix, chunk):
                     return
 
 
@@ -86,9 +90,14 @@ def _arrays(role: str, given: Any) -> dict[str, NDArray[Any]]:
         if value is None:
             continue  # an optional argument: the others keep their numbers
         array = arrays[f"{role}.{index}"] = np.asarray(value)
-        if array.dtype.name not in DTYPES:
+        if _name(array.dtype) not in DTYPES:
             raise ValueError(f"{role} {index} has dtype {array.dtype}; convert it to a numeric one")
     return arrays
+
+
+@functools.lru_cache(maxsize=64)  # numpy works a name out in Python, each time
+def _name(dtype: np.dtype[Any]) -> str:
+    return dtype.name
 
 
 def _chunks(array: NDArray[Any]) -> Iterator[memoryview]:

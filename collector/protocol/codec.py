@@ -50,22 +50,29 @@ def encode(packet: Packet) -> bytes:
     return LENGTH.pack(len(body)) + body
 
 
-_CHUNK_START: bytes = (
-    msgpack.packb({"v": VERSION, "type": "dump_chunk", "data": None})[:-1] + b"\xc6"
-)
+_CHUNK_START: bytes = msgpack.packb({"v": VERSION, "type": "dump_chunk", "pad": b"", "data": 0})[
+    :-7
+]
+_DATA_START = b"\xa4data\xc6"
+_CHUNK_ALIGNMENT = 64  # off it, copying is slower and numpy's arithmetic several times so
+CHUNK_PREFIX_BYTES = LENGTH.size + len(_CHUNK_START) + len(_DATA_START) + 5 + _CHUNK_ALIGNMENT
 
 
-def chunk_prefix(size: int) -> bytes:
-    """What precedes `size` bytes of tensor data in a frame, so that they are copied only once."""
-    return LENGTH.pack(len(_CHUNK_START) + 4 + size) + _CHUNK_START + size.to_bytes(4, "big")
+def chunk_prefix(size: int, position: int) -> bytes:
+    """What precedes `size` bytes of tensor data in a frame, so that they are copied only once.
+
+    It is padded so that the data is aligned, if the frame starts at `position`.
+    """
+    pad = -(position + CHUNK_PREFIX_BYTES) % _CHUNK_ALIGNMENT
+    start = _CHUNK_START + bytes([pad]) + bytes(pad) + _DATA_START + size.to_bytes(4, "big")
+    return LENGTH.pack(len(start) + size) + start
 
 
-def chunk_data(body: bytes | memoryview) -> memoryview | None:
-    """The data of a frame that `chunk_prefix` began, in place. None for any other frame."""
-    start = len(_CHUNK_START) + 4
-    if len(body) >= start and body[:start] == chunk_prefix(len(body) - start)[LENGTH.size :]:
-        return memoryview(body)[start:].toreadonly()
-    return None
+def chunk_start(frame: bytes, position: int) -> int | None:
+    """Where the data begins in a frame that `chunk_prefix` began, given its first bytes."""
+    prefix_bytes = len(chunk_prefix(0, position))
+    size = LENGTH.size + body_length(frame) - prefix_bytes
+    return prefix_bytes if size >= 0 and frame.startswith(chunk_prefix(size, position)) else None
 
 
 def body_length(header: Buffer) -> int:

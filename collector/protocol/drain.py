@@ -198,14 +198,19 @@ class _LaneReader:
             end = position + codec.LENGTH.size + length
             if end > head:
                 raise ProtocolError("a frame in shared memory runs past its ring's head")
-            body = ring.read(position + codec.LENGTH.size, length)
-            channel, packet = self._first_channel + region, None
-            if (data := codec.chunk_data(body)) is None:
-                packet = codec.decode(body, channel=channel, seq=end)
-            else:
-                packet = DumpChunk(data=data, channel=channel, seq=end)
             self._positions[region] = end
-            if packet is not None:
+            channel = self._first_channel + region
+            if region == DUMPS:
+                start = bytes(ring.read(position, min(end - position, codec.CHUNK_PREFIX_BYTES)))
+                if (skip := codec.chunk_start(start, position)) is not None:
+                    # In place, and so in two pieces if it wraps. Only the last frees the room.
+                    *first, last = ring.views(position + skip, end - position - skip)
+                    for data in first:
+                        yield DumpChunk(data=data.toreadonly(), channel=channel), len(data)
+                    yield DumpChunk(data=last.toreadonly(), channel=channel, seq=end), len(last)
+                    continue
+            body = ring.read(position + codec.LENGTH.size, length)
+            if (packet := codec.decode(body, channel=channel, seq=end)) is not None:
                 yield packet, end - position
 
 

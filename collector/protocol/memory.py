@@ -122,12 +122,16 @@ class ByteRing:
             head += len(piece)
         self._words[self._head] = head
 
-    def read(self, position: int, count: int) -> bytes | memoryview:
-        """`count` bytes from `position`; a view, unless they wrap."""
+    def views(self, position: int, count: int) -> list[memoryview]:
+        """`count` bytes from `position`, in two pieces if they wrap."""
         at = position % self.size
         if at + count <= self.size:
-            return self._data[at : at + count]
-        return b"".join((self._data[at:], self._data[: at + count - self.size]))
+            return [self._data[at : at + count]]
+        return [self._data[at:], self._data[: at + count - self.size]]
+
+    def read(self, position: int, count: int) -> bytes | memoryview:
+        pieces = self.views(position, count)
+        return pieces[0] if len(pieces) == 1 else b"".join(pieces)
 
 
 class Lane:

@@ -66,6 +66,7 @@ class Dispatcher:
         self._chain: Chain = run.new_chain()
         self._is_known = self._context.labels.derive(lambda label: True, bool)
         self._unanswered: int | None = None
+        self._unlogged: set[int] = set()  # channels whose open dump the log does not count yet
         self.counters_due = math.inf
         self._counters_written = -COUNTER_INTERVAL_S
 
@@ -93,7 +94,8 @@ class Dispatcher:
             return
         if self.ledger.is_new(packet):
             await self._route(packet)
-        if packet.seq:
+        # A dump's header is logged with its first chunk, and must stay in the ring until then.
+        if packet.seq and not (isinstance(packet, Dump) and packet.channel in self._unlogged):
             self._release(packet.channel, packet.seq)
 
     async def _route(self, packet: Packet) -> None:
@@ -148,8 +150,11 @@ class Dispatcher:
             ledger.close_dump(packet.channel, "filtered")
         elif ledger.is_dump_complete(packet.channel):
             ledger.close_dump(packet.channel, "dropped")
-        elif isinstance(packet, DumpChunk) and not (context._rows or context._published):
-            return
+        elif not (context._rows or context._published):
+            if isinstance(packet, Dump):
+                self._unlogged.add(packet.channel)
+            if isinstance(packet, Dump) or packet.channel not in self._unlogged:
+                return
         await self._commit()
 
     async def _flush(self, flush: Flush) -> None:
@@ -184,6 +189,7 @@ class Dispatcher:
         ledger, part, context = self.ledger, self._run.part, self._context
         spans, unfinished = self._appended("spans"), self._unfinished()
         rows, context._rows = context._rows, []
+        self._unlogged.clear()
         if dump_channel is not None:
             # Its file is in place, so its rows go in even at the limit.
             ledger.close_dump(dump_channel, "stored")

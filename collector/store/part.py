@@ -28,6 +28,8 @@ MAX_OWED_BYTES = 16 << 20
 _BLOCK_BYTES = 4096  # the least that a file or a folder takes
 _MAX_PIECES = 512  # of one writev
 
+_ROW_TYPES = {name: pa.struct(schema) for name, schema in SCHEMAS.items()}
+
 TableData: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]] | pa.RecordBatch | pa.Table
 
 
@@ -64,6 +66,9 @@ class Part:
             raise ValueError(f"{table!r} cannot name a table: use a-z, 0-9 and _")
         if isinstance(data, pa.Table):
             data = {name: data[name].combine_chunks() for name in data.column_names}
+        elif isinstance(data, Sequence) and table in SCHEMAS:
+            # One conversion for all columns takes a quarter of the time of one for each.
+            return pa.RecordBatch.from_struct_array(pa.array(data, _ROW_TYPES[table]))
         elif isinstance(data, Sequence):
             data = {name: [row.get(name) for row in data] for name in (data[0] if data else ())}
         if table in SCHEMAS:
@@ -83,7 +88,7 @@ class Part:
         """Adds rows that others depend on: they go into the log before any later ones."""
         if self._owed_bytes < MAX_OWED_BYTES:
             self._owed.append((table, batch))
-            self._owed_bytes += batch.nbytes
+            self._owed_bytes += batch.get_total_buffer_size()
 
     @property
     def owes(self) -> bool:

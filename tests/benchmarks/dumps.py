@@ -64,14 +64,31 @@ def figures():
             (folder / "peer.npy").unlink()
             return seconds
 
+        def save_many():
+            """The same work as ours: as many files, all kept, on pages that were warmed alike."""
+            warm_pages(folder, 2 * COUNT * TENSOR.nbytes)
+            paths = [folder / f"peer{index}.npy" for index in range(COUNT)]
+            seconds = timed(lambda: [np.save(path, TENSOR) for path in paths])
+            for path in paths:
+                path.unlink()
+            return seconds / COUNT
+
         waits = [ours(one_at_a_time) for _ in range(5)]
         wait, saving = map(statistics.median, zip(*waits, strict=True))
-        each, peer = alternate(
-            5,
+        each, kept, reused = alternate(
+            7,
             lambda: ours(back_to_back),
+            save_many,
             lambda: statistics.median(save_once() for _ in range(COUNT)),
         )
     mine, against = f"{wait * 1e3:.2f} ms", f"np.save {saving * 1e3:.2f} ms"
     yield Figure("wait for a 4 MiB dump", mine, against, wait / saving, "x", at_most=0.6)
-    rate, against = TENSOR.nbytes / 1e9 / each, f"np.save {TENSOR.nbytes / 1e9 / peer:.2f} GB/s"
-    yield Figure("sustained dump rate", f"{rate:.2f} GB/s", against, peer / each, "x", at_least=0.3)
+    ours, peer = rate(each), f"np.save, files kept {rate(kept)}"
+    yield Figure("sustained dump rate", ours, peer, kept / each, "x", at_least=0.3)
+    yield Figure(
+        "sustained dump rate", ours, f"np.save, each deleted {rate(reused)}", reused / each, "x"
+    )
+
+
+def rate(seconds):
+    return f"{TENSOR.nbytes / 1e9 / seconds:.2f} GB/s"
