@@ -37,9 +37,21 @@ def stable_hash(text: str) -> int:
     )
 
 
+def _texts(label: Label) -> dict[str, str]:
+    texts = attrs.asdict(label, filter=lambda field, value: field.name != "id" and bool(value))
+    if helper := _HELPER.fullmatch(label.name):
+        texts.setdefault("origin", helper[1])
+    return texts
+
+
+def _key(label: Label) -> int:
+    return stable_hash(json.dumps(_texts(label), sort_keys=True))
+
+
 @attrs.define
 class _Client:
     hashes: LabelColumn
+    is_stored: Any = attrs.field(factory=lambda: np.zeros(1, bool))  # by label id
     enabled: LabelColumn | None = None
 
 
@@ -49,7 +61,6 @@ class Profiler(Node):
     def __init__(self) -> None:
         self._clients: dict[Context, _Client] = {}
         self._stored_labels: dict[RunContext, set[int]] = {}
-        self._new_labels: list[dict[str, Any]] = []
 
     async def run_opened(self, run: RunContext) -> None:
         self._stored_labels[run] = set()
@@ -58,9 +69,7 @@ class Profiler(Node):
         del self._stored_labels[run]
 
     async def client_opened(self, context: Context) -> None:
-        stored = self._stored_labels[context.run]
-        hashes = context.labels.derive(lambda label: self._intern(label, stored), np.int64)
-        self._clients[context] = _Client(hashes)
+        self._clients[context] = _Client(context.labels.derive(_key, np.int64))
         self._enable(context)
 
     async def client_closed(self, context: Context) -> None:
@@ -86,26 +95,29 @@ class Profiler(Node):
             enabled = context.labels.derive(lambda label: label.kind in kinds, bool)
             self._clients[context].enabled = enabled
 
-    def _intern(self, label: Label, stored: set[int]) -> int:
-        texts = attrs.asdict(label, filter=lambda field, _: field.name != "id")
-        if helper := _HELPER.fullmatch(label.name):
-            texts["origin"] = label.origin or helper[1]
-        present = {name: text for name, text in texts.items() if text}
-        key = stable_hash(json.dumps(present, sort_keys=True))
-        if key not in stored:
-            if len(stored) >= MAX_REMEMBERED_LABELS:
-                stored.clear()
-            stored.add(key)
-            self._new_labels.append(
-                {name: text or None for name, text in texts.items()}
-                | {
+    def _store_labels(self, ids: Any, context: Context) -> None:
+        """Stores each label when a span first uses it."""
+        client, stored = self._clients[context], self._stored_labels[context.run]
+        if (more := int(ids.max()) + 1 - len(client.is_stored)) > 0:
+            client.is_stored = np.pad(client.is_stored, (0, more))
+        if (is_stored := client.is_stored.take(ids)).all():
+            return
+        new = np.unique(ids[~is_stored])
+        client.is_stored[new] = True
+        if len(stored) >= MAX_REMEMBERED_LABELS:
+            stored.clear()
+        rows = []
+        for number, key in zip(new.tolist(), client.hashes[new].tolist(), strict=True):
+            if key not in stored:
+                stored.add(key)
+                label = context.labels[number]
+                hashes = {
                     "label": key,
-                    "name": label.name,
                     "name_hash": stable_hash(label.name),
                     "type_hash": stable_hash(label.op_type or label.name),
                 }
-            )
-        return key
+                rows.append({"name": label.name, **_texts(label), **hashes})
+        context.run.append("labels", rows)
 
     def _store(self, spans: Spans, context: Context) -> Spans:
         client = self._clients[context]
@@ -119,9 +131,7 @@ class Profiler(Node):
             "start_ns": spans.start_ns,
             "duration_ns": spans.duration_ns,
         }
-        if new := self._new_labels:
-            self._new_labels = []
-            context.run.append("labels", new)
+        self._store_labels(spans.label, context)
         for name in _NULLABLE:
             if (column := getattr(spans, name)) is not None and (array := _nullable(column)):
                 columns[name] = array

@@ -145,3 +145,18 @@ def tell(job):
 
 def rows(run, table="spans"):
     return run.table(table).to_pylist()
+
+
+def names(run, kind=None):
+    """The names of a run's spans, in the order they started."""
+    spans = sorted(rows(run), key=lambda span: span["start_ns"])
+    return [span["name"] for span in spans if kind in (None, span["kind"])]
+
+
+def by_name(run):
+    return {span["name"]: span for span in rows(run)}
+
+
+def fates(counts):
+    assert counts.recorded == counts.stored + counts.filtered + counts.dropped
+    return counts.stored, counts.filtered, counts.dropped

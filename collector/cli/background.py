@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from collector.cli import options
+from collector.cli.allocator import use_system_allocator
 from collector.cli.output import say, write_table
 from collector.errors import ServiceError
 from collector.printable import printable
@@ -57,6 +58,7 @@ def serve(
     Example:
       collector serve --listen unix:c.sock -o runs
     """
+    use_system_allocator()
     from collector.cli.foreground import run_service
     from collector.service.config import load_config
     from collector.service.core import Service

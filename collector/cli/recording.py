@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from collector.cli import options
+from collector.cli.allocator import use_system_allocator
 from collector.cli.output import say, screen_width, warn
 from collector.errors import CollectorError, InputError, NoServiceError
 
@@ -54,6 +55,7 @@ def run(command: tuple[str, ...], **given: Any) -> int:
     Example:
       collector run -o runs/first --steps 10-20 -- python train.py
     """
+    use_system_allocator()
     from collector.cli import job
     from collector.cli.destination import Request, open_destination
 

@@ -1,5 +1,6 @@
 """`add_spans`: spans that were timed elsewhere, such as on a device."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,6 @@ import attrs
 import numpy as np
 from numpy.typing import ArrayLike
 
-from collector.client.frame import ID
 from collector.client.recorder import Recorder
 from collector.errors import InputError, suggest
 from collector.protocol import codec
@@ -50,8 +50,8 @@ def add_spans(
         return
     context = {
         "step": recorder.step,
-        "parent": recorder.innermost()[ID],
-        "thread": NONE if "device" in columns else recorder.thread.id,
+        "parent": recorder.innermost().id,
+        "thread": NONE if "device" in columns else threading.get_native_id(),
         "flags": DECIDED * scope.asked | IN_RANGE * scope.in_range,
     }
     for name, constant in context.items():

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from collector.client.recorder import Recorder
     from collector.protocol.packets import Counts
 
-_new = object.__new__
 _clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
 
 
@@ -54,15 +53,15 @@ class Client:
         return Step(self, number)
 
     def span(
-        self, name: str, *, kind: str = "range", attributes: Mapping[str, Any] | None = None
+        self, name: str, kind: str = "range", attributes: Mapping[str, Any] | None = None
     ) -> Span:
         """Times a block or a function. `attributes` hold what varies, such as a request id."""
-        span = _new(Span)  # a call to __init__ would add a tenth to a span's cost
+        # Set here, with no keyword-only options: an __init__ or a `*` each cost a few percent.
+        span = Span()
         span._client = self
         span._name = name
-        span._kind = kind
-        span._attributes = attributes
-        span._frame = None
+        span._details = None if kind == "range" and attributes is None else (kind, attributes)
+        span._entries = None
         return span
 
     def dump(

@@ -1,31 +1,51 @@
-"""An open span's state.
+"""An open span's state, and how it is written to memory."""
 
-It is a plain list because building one and unpacking it are the cheapest things that Python can
-do with this many values, and a span's cost is a headline figure.
-"""
-
-from typing import Any
+import struct
+from typing import TYPE_CHECKING, NamedTuple
 
 from collector.protocol.kinds import NONE
 
-Frame = list[Any]
+if TYPE_CHECKING:
+    from collector.client.recorder import Recorder
 
-(
-    OPEN,  # false once the span has ended
-    PARENT,  # the enclosing frame
-    ID,  # the span's id; for a span that is not kept, its nearest kept ancestor's
-    CHILD_NS,  # the time spent in its children so far
-    SCOPE,  # None for a plain range, else what the launch rule needs to know
-    RECORDER,
-    SLOT,  # the offset of its open record, or NONE
-    START_NS,
-    PARENT_ID,
-    STEP,
-    LABEL,  # with the flags; NONE for a span that is not kept
-    THREAD,
-    OUTER,  # the frame that its Span object held before, if that is entered twice
-) = range(13)
+# A record of protocol.memory, with label and thread as one word. `n` is the quickest to pack.
+pack_record = struct.Struct("nnnnnnnn").pack_into
+pack_open = struct.Struct("n16xnnnnn").pack_into  # it has no end and no children's time yet
+
+
+class Scope(NamedTuple):
+    """What a span passes on to everything that starts inside it."""
+
+    in_range: bool = False
+    captured: bool | None = None  # the decision on the innermost launch, if there is one
+    asked: bool = False  # that launch is a `launch` block, which spans added in it belong to
+    counted: bool = False  # this span itself is an operator that the rule captured
+
+
+OUTSIDE = Scope()
+
+
+class Frame:
+    """It has no `__init__`: the call would add a tenth to a span's cost."""
+
+    __slots__ = (
+        "child_ns", "id", "is_open", "parent", "recorder", "scope", "slot", "start_ns", "step",
+        "who",
+    )  # fmt: skip
+
+    is_open: bool
+    parent: "Frame"
+    id: int  # for a span that is not kept, its nearest kept ancestor's
+    child_ns: int  # the time spent in its children so far
+    scope: Scope
+    recorder: "Recorder"
+    slot: int  # the offset of its open record, or NONE
+    start_ns: int
+    step: int
+    who: int  # the record's word of label, flags and thread; NONE for a span that is not kept
 
 
 def root_frame() -> Frame:
-    return [True, None, NONE, 0, None]
+    frame = Frame()
+    frame.is_open, frame.id, frame.child_ns, frame.scope = True, NONE, 0, OUTSIDE
+    return frame

@@ -15,18 +15,7 @@ from typing import Any
 import attrs
 
 from collector.client import identity
-from collector.client.frame import (
-    CHILD_NS,
-    ID,
-    OPEN,
-    PARENT,
-    SCOPE,
-    SLOT,
-    START_NS,
-    THREAD,
-    Frame,
-    root_frame,
-)
+from collector.client.frame import Frame, Scope, pack_open, root_frame
 from collector.client.link import Link
 from collector.client.rule import LaunchRule
 from collector.client.segment import Segment
@@ -42,7 +31,7 @@ from collector.protocol.kinds import (
     KINDS,
     NONE,
 )
-from collector.protocol.memory import FLAG_SHIFT, RECORD
+from collector.protocol.memory import FLAG_SHIFT
 from collector.protocol.packets import (
     Counts,
     Enable,
@@ -58,24 +47,6 @@ from collector.protocol.packets import (
 CLOSE_TIMEOUT_S = 5.0
 
 _SPAN_KINDS = (*HOST_KINDS, "communication")
-
-
-@attrs.frozen
-class Scope:
-    """What a span passes on to everything that starts inside it."""
-
-    in_range: bool = False
-    captured: bool | None = None  # the decision on the innermost launch, if there is one
-    asked: bool = False  # that launch is a `launch` block, which spans added in it belong to
-    counted: bool = False  # this span itself is an operator that the rule captured
-
-
-_OUTSIDE = Scope()
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.id = threading.get_native_id()
 
 
 class Recorder:
@@ -100,14 +71,14 @@ class Recorder:
         self.link = Link(path, hello, self.segment)
         self.writer = Writer(self.segment, self.link, on_full)
         self.current = contextvars.ContextVar("collector_span", default=root_frame())  # noqa: B039
-        self.next_id = itertools.count(1).__next__
-        self.thread = _Thread()
+        self.last_id = 0
+        # `plain`: for each range that `Span` can record without asking us, its record's word.
+        self.thread = threading.local()
         self.step = NONE
         self.options = CaptureOptions()
         self.kinds = frozenset(KINDS)
         self.rule: LaunchRule | None = None
         self.dump_rule: LaunchRule | None = None
-        self.plain: dict[object, int] = {}  # ranges that `Span` can record without asking us
         self.batch_total = 0
         self.dump_calls = itertools.count()
         self.dump_stalled_at: int | None = None
@@ -125,7 +96,7 @@ class Recorder:
             self._on_welcome()
         elif isinstance(packet, Enable):
             self.kinds = frozenset(packet.kinds)
-            self.plain = {}
+            self.thread = threading.local()
         elif isinstance(packet, Rule):
             self._adopt(packet.capture)
         elif isinstance(packet, Terminate):
@@ -144,17 +115,17 @@ class Recorder:
         selects = options.selects_launches
         self.rule = LaunchRule(options, self.rank) if selects else None
         self.dump_rule = LaunchRule(options, self.rank) if selects else None
-        self.plain = {}
+        self.thread = threading.local()
 
     def innermost(self) -> Frame:
         """The open span that encloses the caller, in this thread or task."""
         frame = self.current.get()
-        while not frame[OPEN]:
-            frame = frame[PARENT]
+        while not frame.is_open:
+            frame = frame.parent
         return frame
 
     def scope(self) -> Scope:
-        return self.innermost()[SCOPE] or _OUTSIDE
+        return self.innermost().scope
 
     def begin(
         self,
@@ -169,7 +140,10 @@ class Recorder:
             remedy = suggest(str(kind), _SPAN_KINDS)
             warn_once("kind", f"{kind!r} is no kind for `span`; using 'range'. {remedy}")
             kind = "range"
-        rule, writer, plain = self.rule, self.writer, self.plain
+        thread = self.thread.__dict__  # before the rule is read: a new rule replaces it
+        if not thread:
+            thread.update(plain={}, shifted=threading.get_native_id() << 32)
+        rule, writer = self.rule, self.writer
         keep = kind in self.kinds
         if not keep and rule is None:
             writer.count("spans_filtered")
@@ -177,51 +151,36 @@ class Recorder:
         text = name if type(name) is str else str(name)
         label = writer.label(text, kind)
         parent = self.innermost()
-        scope: Scope = parent[SCOPE] or _OUTSIDE
-        if rule is not None:
-            scope, chosen = self._decide(rule, text, kind, scope, asked)
+        scope = parent.scope
+        if asked is not None:
+            scope, keep = Scope(scope.in_range, asked, asked=True), keep and asked
+            label |= DECIDED << FLAG_SHIFT
+        elif rule is not None:
+            scope, chosen = self._decide(rule, text, kind, scope)
             keep = keep and chosen
             label |= (DECIDED | IN_RANGE * scope.in_range) << FLAG_SHIFT
         elif kind == "range" and text is name and not writer.is_overflow(label):
-            plain[name] = label
-        span_id, slot, thread = parent[ID], NONE, self.thread.id
+            thread["plain"][name] = thread["shifted"] + label
+        span_id, slot, who = parent.id, NONE, thread["shifted"] + label
         if keep:
-            span_id = self.next_id()
+            self.last_id = span_id = self.last_id + 1  # no thread switch can fall inside this
             if attributes:
                 self._write_attributes(span_id, attributes)
             with contextlib.suppress(IndexError):
                 slot = writer.free_slots.pop()
         else:
             writer.count("spans_filtered")
-            label = NONE
-        step, start = self.step, monotonic_ns()
+            who = NONE
+        frame = Frame()
+        frame.is_open, frame.parent, frame.id, frame.child_ns = True, parent, span_id, 0
+        frame.scope, frame.recorder, frame.slot, frame.who = scope, self, slot, who
+        frame.step, frame.start_ns = self.step, monotonic_ns()
         if slot != NONE:
-            RECORD.pack_into(
-                writer.open, slot, start, 0, 0, span_id, parent[ID], step, label, thread, 1
-            )
-        frame = [
-            True,
-            parent,
-            span_id,
-            0,
-            scope,
-            self,
-            slot,
-            start,
-            parent[ID],
-            step,
-            label,
-            thread,
-            None,
-        ]
+            pack_open(writer.open, slot, frame.start_ns, span_id, parent.id, frame.step, who, 1)
         self.current.set(frame)
         return frame
 
-    def _decide(
-        self, rule: LaunchRule, name: str, kind: str, outer: Scope, asked: bool | None
-    ) -> tuple[Scope, bool]:
-        if asked is not None:
-            return Scope(outer.in_range, asked, asked=True), asked
+    def _decide(self, rule: LaunchRule, name: str, kind: str, outer: Scope) -> tuple[Scope, bool]:
         if kind == "op":
             captured = rule.decide(name, NONE, self.step, outer.in_range)
             self._open_operators += captured
@@ -241,18 +200,16 @@ class Recorder:
 
     def end(self, frame: Frame, end_ns: int) -> None:
         """Closes a span that `begin` opened."""
-        frame[OPEN] = False
-        start, parent_id, step, label, thread = frame[START_NS : THREAD + 1]
-        frame[PARENT][CHILD_NS] += end_ns - start
+        frame.is_open = False
+        start, step, who, parent_id = frame.start_ns, frame.step, frame.who, frame.parent.id
+        frame.parent.child_ns += end_ns - start
         writer = self.writer
-        if label != NONE:
-            writer.write_span(
-                start, end_ns, frame[CHILD_NS], frame[ID], parent_id, step, label, thread
-            )
-        if (slot := frame[SLOT]) != NONE:
-            writer.open_words[(slot >> 3) + 7] = 0
+        if who != NONE:
+            writer.write_span(start, end_ns, frame.child_ns, frame.id, parent_id, step, who)
+        if (slot := frame.slot) != NONE:
+            writer.open_stamps[slot] = 0
             writer.free_slots.append(slot)
-        if frame[SCOPE].counted:
+        if frame.scope.counted:
             self._open_operators -= 1
             rule = self.rule
             if rule and rule.options.kill and not self._open_operators and rule.is_complete(NONE):

@@ -6,12 +6,11 @@ A job without a service runs only the first lines of these, and imports nothing 
 import functools
 import inspect
 import operator
-import struct
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from time import monotonic_ns
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
 
-from collector.client.frame import OUTER, RECORDER, STEP, Frame
+from collector.client.frame import OUTSIDE, Frame, pack_open, pack_record
 from collector.client.warn import warn_once
 
 if TYPE_CHECKING:
@@ -19,88 +18,79 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# protocol.memory.RECORD, which cannot be imported without numpy. A test holds the two equal.
-_pack_record = struct.Struct("qqqqqqIIQ").pack_into
 
-
-class Span:
+class Span(Frame):
     """A timed region of the job: a context manager, or a decorator.
 
-    `__enter__` and `__exit__` repeat `Recorder.begin` and `Recorder.end` for the common case, a
-    known range with no rule in force, with no call to Python code and frame fields as numbers.
+    The common case is a new object for a known range, with no rule in force. For that, the object
+    is its own frame, and `__enter__` and `__exit__` repeat `Recorder.begin` and `Recorder.end`
+    without calling any Python code.
     """
 
-    __slots__ = ("_attributes", "_client", "_frame", "_kind", "_name")
+    __slots__ = ("_client", "_details", "_entries", "_name")
 
+    scope = OUTSIDE
     _client: "Client"
     _name: str
-    _kind: str
-    _attributes: Mapping[str, Any] | None
-    _frame: Frame | None
+    _details: tuple[str, Mapping[str, Any] | None] | None  # kind and attributes, unless plain
+    # None until it is entered; True while it is its own frame and no more; else its open frames.
+    _entries: list[Frame | None] | Literal[True] | None
 
     def __enter__(self) -> Self:
         recorder = self._client._recorder
         if recorder is None and not (self._client._unopened and (recorder := self._client._open())):
             return self
         try:
-            if self._kind == "range" and self._attributes is None:
-                label = recorder.plain[self._name]
+            if self._details is None and self._entries is None:
+                self.who = who = recorder.thread.plain[self._name]
                 writer = recorder.writer
-                slot = writer.free_slots.pop()
-                current = recorder.current
-                parent = current.get()
-                while not parent[0]:
-                    parent = parent[1]
-                parent_id = parent[2]
-                span_id = recorder.next_id()
-                step = recorder.step
-                thread = recorder.thread.id
-                start = monotonic_ns()
-                _pack_record(writer.open, slot, start, 0, 0, span_id, parent_id, step, label, thread, 1)  # fmt: skip  # noqa: E501
-                self._frame = frame = [
-                    True, parent, span_id, 0, None, recorder, slot,
-                    start, parent_id, step, label, thread, self._frame,
-                ]  # fmt: skip
-                current.set(frame)
+                self.slot = slot = writer.free_slots.pop()
+                self._entries = self.is_open = True
+                parent = recorder.current.get()
+                while not parent.is_open:
+                    parent = parent.parent
+                self.parent = parent
+                self.child_ns = 0
+                self.recorder = recorder
+                self.id = recorder.last_id = span_id = recorder.last_id + 1
+                self.step = step = recorder.step
+                self.start_ns = start = monotonic_ns()
+                pack_open(writer.open, slot, start, span_id, parent.id, step, who, 1)
+                recorder.current.set(self)
                 return self
-        except (LookupError, TypeError):  # a new name, an unhashable one, or no free slot
+        except (AttributeError, LookupError, TypeError):  # a new thread or name, or no free slot
             pass
-        opened = recorder.begin(self._name, self._kind, self._attributes)
-        if opened is not None:
-            opened[OUTER] = self._frame
-            self._frame = opened
+        if not isinstance(self._entries, list):
+            self._entries = [self] if self._entries and self.is_open else []
+        self._entries.append(recorder.begin(self._name, *self._details or ("range", None)))
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        frame = self._frame
-        if frame is None:
+        if self._entries is not True:
+            if self._entries and (frame := self._entries.pop()):
+                frame.recorder.end(frame, monotonic_ns())
             return
         end = monotonic_ns()
-        (
-            _, parent, span_id, child, scope, recorder, slot,
-            start, parent_id, step, label, thread, self._frame,
-        ) = frame  # fmt: skip
-        if scope is not None:
-            recorder.end(frame, end)
-            return
         # The context variable keeps this frame: the next span walks up from it, which is cheaper.
-        frame[0] = False
-        parent[3] += end - start
-        writer = recorder.writer
-        if (head := writer.head) < writer.limit:
-            writer.head = stamp = head + 1
-            at = (head & writer.mask) << 6
-            _pack_record(writer.spans, at, start, end, child, span_id, parent_id, step, label, thread, stamp)  # fmt: skip  # noqa: E501
+        self.is_open = False
+        parent, start, writer = self.parent, self.start_ns, self.recorder.writer
+        parent.child_ns += end - start
+        if (at := writer.at) < writer.limit:
+            writer.at = at + 64
+            writer.head = stamp = writer.head + 1
+            pack_record(
+                writer.spans, at, start, end, self.child_ns, self.id, parent.id, self.step,
+                self.who, stamp,
+            )  # fmt: skip
         else:
-            writer.write_span(start, end, child, span_id, parent_id, step, label, thread)
-        writer.open_words[(slot >> 3) + 7] = 0
-        writer.free_slots.append(slot)
+            writer.write_span(start, end, self.child_ns, self.id, parent.id, self.step, self.who)
+        writer.open_stamps[self.slot] = 0
+        writer.free_slots.append(self.slot)
 
     def __call__(self, function: F) -> F:
         """Times each call of `function`. For a generator, it times each resumption."""
-        fresh = functools.partial(
-            self._client.span, self._name, kind=self._kind, attributes=self._attributes
-        )
+        kind, attributes = self._details or ("range", None)
+        fresh = functools.partial(self._client.span, self._name, kind=kind, attributes=attributes)
 
         def plain(*args: Any, **kwargs: Any) -> Any:
             with fresh():
@@ -166,14 +156,14 @@ class Step:
             if self._frame is None:
                 recorder.leave_step(number)
             else:
-                self._frame[STEP] = number  # another thread's step may have begun since
+                self._frame.step = number  # another thread's step may have begun since
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         frame, self._frame = self._frame, None
         if frame is not None:
-            frame[RECORDER].leave_step(frame[STEP])
-            frame[RECORDER].end(frame, monotonic_ns())
+            frame.recorder.leave_step(frame.step)
+            frame.recorder.end(frame, monotonic_ns())
 
 
 def _step_number(given: int | None) -> int | None:

@@ -12,6 +12,7 @@ from typing import Literal
 
 import msgpack
 
+from collector.client.frame import pack_record
 from collector.client.link import Link
 from collector.client.segment import PYTHON_LANE, Segment, private_memory
 from collector.client.warn import warn_once
@@ -21,7 +22,7 @@ from collector.protocol.memory import (
     ATTRIBUTES,
     COUNTER_WORDS,
     LABELS,
-    RECORD,
+    RECORD_BYTES,
     SPANS,
     Lane,
     tail_word,
@@ -40,7 +41,7 @@ _SPAN_TAIL = tail_word(SPANS)
 
 
 class Writer:
-    """The Python lane. `Span` reads `spans`, `head` and `limit` directly, for speed."""
+    """The Python lane. `Span` reads its fields directly, for speed."""
 
     def __init__(self, segment: Segment, link: Link, on_full: OnFull) -> None:
         self.link = link
@@ -48,16 +49,15 @@ class Writer:
         self._geometry = segment.geometry
         self._map(Lane(segment.memory, segment.geometry, PYTHON_LANE))
         self.head = 0
-        self.limit = self._geometry.span_slots  # the first position that may not be free
-        self.mask = self._geometry.span_slots - 1
+        self.at = self.limit = 0  # the bytes of the span ring that are known to be free
         # Byte offsets, with the lowest on top so that few pages are touched.
-        self.free_slots = list(range(len(self.open) - RECORD.size, -1, -RECORD.size))
+        self.free_slots = list(range(len(self.open) - RECORD_BYTES, -1, -RECORD_BYTES))
         self._labels: dict[tuple[str, ...], int] = {}
         self._overflow = {kind: self.label(OVERFLOW_NAME, kind) for kind in KINDS}
 
     def _map(self, lane: Lane) -> None:
         self.spans, self.open, self.words = lane.spans, lane.open, lane.words
-        self.open_words = lane.open.cast("Q")
+        self.open_stamps = lane.open[RECORD_BYTES - 8 :]  # by a slot's offset; a stamp is 0 or 1
         self.rings = lane.rings
         self.guards = {region: Guard() for region in lane.rings}
 
@@ -71,22 +71,25 @@ class Writer:
 
     def write_span(self, *fields: int) -> None:
         """Adds a finished span, given as the fields of a record before its stamp."""
-        start, end, child, span_id, parent, step, label, thread = fields
+        start, end, child, span_id, parent, step, who = fields
         while True:
-            if (head := self.head) < self.limit:
-                self.head = stamp = head + 1
-                at = (head & self.mask) << 6
-                RECORD.pack_into(
-                    self.spans, at, start, end, child, span_id, parent, step, label, thread, stamp
-                )
+            if (at := self.at) < self.limit:
+                self.at = at + RECORD_BYTES
+                self.head = stamp = self.head + 1
+                pack_record(self.spans, at, start, end, child, span_id, parent, step, who, stamp)
                 return
             if not self._find_span_room() and not self.wait_if_blocking(self._find_span_room):
                 self.count("spans_dropped")
                 return
 
     def _find_span_room(self) -> bool:
-        self.limit = self.words[_SPAN_TAIL] + self._geometry.span_slots
-        return self.head < self.limit
+        # No call in here, so no other thread writes a span in between.
+        slots = self._geometry.span_slots
+        free = self.words[_SPAN_TAIL] + slots - self.head
+        first = self.head % slots
+        self.at = first * RECORD_BYTES
+        self.limit = (first + free if first + free < slots else slots) * RECORD_BYTES
+        return free > 0
 
     def label(self, name: str, kind: str, *details: str) -> int:
         """The id of a label, which is sent if it is new. `details` follow `Label`'s fields."""

@@ -22,7 +22,7 @@ from collector.protocol.memory import (
     FLAG_SHIFT,
     LABELS,
     PACKETS,
-    RECORD,
+    RECORD_BYTES,
     RECORD_DTYPE,
     SPANS,
     Lane,
@@ -106,7 +106,7 @@ class _LaneReader:
         for _ in range(len(self._records) // BATCH_SPANS + 2):  # one lap at most
             if count := self._ready_spans():
                 yield from self._labels()
-                yield self._take_spans(count), count * RECORD.size
+                yield self._take_spans(count), count * RECORD_BYTES
             # Once caught up, chasing a busy writer would only make tiny batches.
             if not count or (count < BATCH_SPANS and self._positions[SPANS] % len(self._records)):
                 break

@@ -17,7 +17,6 @@ being seen in order, which x86 promises and Python cannot ask of other processor
 
 import mmap
 import platform
-import struct
 
 import numpy as np
 
@@ -31,7 +30,7 @@ HEADER_BYTES = 4096
 MAX_LANES = 8
 MAX_MEMORY_BYTES = 4 << 30
 
-RECORD = struct.Struct("qqqqqqIIQ")
+RECORD_BYTES = 64
 RECORD_DTYPE = np.dtype(
     [
         ("start_ns", "<i8"),
@@ -73,8 +72,8 @@ COUNTER_WORDS = {
 def _sizes(geometry: Geometry) -> list[int]:
     return [
         HEADER_BYTES,
-        geometry.span_slots * RECORD.size,
-        geometry.open_slots * RECORD.size,
+        geometry.span_slots * RECORD_BYTES,
+        geometry.open_slots * RECORD_BYTES,
         geometry.label_bytes,
         geometry.attribute_bytes,
         geometry.packet_bytes,

@@ -1,0 +1,90 @@
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import collector
+from tests.support import COLLECTOR, REPOSITORY, cli, names, python, refused
+
+ONE_SPAN = python("with collector.span('a'): pass")
+
+
+def test_the_jobs_input_output_and_status_stay_its_own():
+    job = python("with collector.span('mine'): print(input().upper()); raise SystemExit(7)")
+    done = cli("run", "-o", "r", "--", *job, input="hello\n", status=7)
+    assert done.stdout == "HELLO\n"
+    assert "mine" in done.stderr
+
+
+def test_a_signal_gives_128_and_its_number():
+    job = python("import os\nwith collector.span('open'): os.kill(os.getpid(), 9)")
+    assert "still open" in cli("run", "-o", "r", *job, status=137).stderr
+
+
+def test_a_missing_command_gives_127_and_no_run():
+    assert "no command 'no-such'" in cli("run", "-o", "r", "no-such", status=127).stderr
+    assert os.listdir() == []
+
+
+@pytest.mark.parametrize("to_group", [True, False], ids=["Ctrl-C", "kill"])
+def test_an_interrupt_reaches_the_job_once(to_group):
+    job = python("""
+        import signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGUSR1])
+        with collector.span("a"):
+            print(flush=True)
+            while signal.sigwait([signal.SIGINT, signal.SIGUSR1]) == signal.SIGINT:
+                print("interrupt", flush=True)
+    """)
+    command = [*COLLECTOR, "run", "-o", "r", *job]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as run:
+        run.stdout.readline()
+        (os.killpg if to_group else os.kill)(run.pid, signal.SIGINT)
+        assert run.stdout.readline() == "interrupt\n"
+        run.send_signal(signal.SIGUSR1)  # passed on after any second interrupt would be
+        assert run.stdout.read() == ""
+    assert (run.returncode, names(collector.open_run("r"))) == (0, ["a"])
+
+
+def test_runs_never_mix_unless_asked_or_in_one_slurm_job():
+    slurm = os.environ | {"SLURM_JOB_ID": "5"}
+    cli("run", "-o", "r", *ONE_SPAN, env=slurm)
+    assert "--append" in refused("run", "-o", "r", *ONE_SPAN)
+    cli("run", "-o", "r", "--append", *ONE_SPAN)
+    cli("run", "-o", "r", *ONE_SPAN, env=slurm)
+    assert names(collector.open_run("r")) == ["a"] * 3
+
+
+def test_run_records_through_a_running_service_with_its_own_options(lasting_service):
+    job = python("for name in 'ab':\n with collector.span(name, kind='op'): pass")
+    cli("run", "--address", lasting_service.address, "--name", "via", "--launch-skip", 1, *job)
+    assert names(lasting_service.closed_run("via")) == ["b"]
+
+
+def test_the_demo_shows_operators_ranges_and_dumps():
+    said = cli("run", sys.executable, REPOSITORY / "examples/numpy_job.py").stderr
+    assert all(word in said for word in ("matmul", "backward", "2 dumps"))
+    [name] = os.listdir("runs")
+    assert name.startswith("numpy_job-")
+    assert cli("dumps", f"runs/{name}").stdout.count("softmax ") == 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "remedy"),
+    [
+        (["run", "--step", "1", "true"], "--steps"),
+        (["run", "--steps", "9-1", "true"], "Write 1-9"),
+        (["run", "--config", "absent.toml", "true"], "Check the path"),
+        (["status", "--address", "/tmp/c.sock"], "unix:/tmp/c.sock"),
+        (["stop", "--address", "unix:absent"], "collector start"),
+        (["summary", "absent"], "does not exist"),
+        (["summary", ".", "--table", "task_tme"], "Did you mean 'task_time'"),
+        (["import", __file__], "is not a trace"),
+    ],
+    ids=range(8),
+)
+def test_bad_usage_gets_one_line_with_its_remedy_and_leaves_nothing(arguments, remedy):
+    assert remedy in refused(*arguments)
+    assert os.listdir() == []

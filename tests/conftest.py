@@ -1,0 +1,72 @@
+import json
+import os
+import tempfile
+import uuid
+
+import hypothesis
+import pytest
+
+import collector
+from tests.support import SHARED, Service
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=150,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_environment():
+    """No test may find the user's own service, or take a rank from the shell that runs it."""
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as runtime:
+        for name in list(os.environ):
+            if name.startswith(("COLLECTOR_", "SLURM_")) or name.endswith("RANK"):
+                patch.delenv(name)
+        patch.setenv("XDG_RUNTIME_DIR", runtime)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def service(tmp_path):
+    """A service of the test's own, which it may stop or kill."""
+    with Service(tmp_path) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def lasting_service(tmp_path_factory, private_environment):
+    with Service(tmp_path_factory.mktemp("service")) as started:
+        yield started
+
+
+@pytest.fixture
+def record(lasting_service, monkeypatch):
+    """Calls a function with a client, and returns the run. Keywords are capture options."""
+
+    def run(work, rank=None, **capture):
+        name = uuid.uuid4().hex
+        with monkeypatch.context() as patch:
+            patch.setenv("COLLECTOR_CAPTURE", json.dumps(capture))
+            address = lasting_service.address
+            with collector.connect(address, run=name, rank=rank, on_full="block") as client:
+                work(client)
+        return lasting_service.closed_run(name)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not (SHARED / "data").is_dir():
+        pytest.skip("the real traces are not beside this checkout, in ../shared/data")
+    return SHARED / "data"
