@@ -35,6 +35,19 @@ def test_self_time_is_measured_before_filtering(record):
     assert span["self_ns"] < span["duration_ns"]
 
 
+def test_one_span_object_can_be_entered_again_and_inside_itself(record):
+    def work(client):
+        with client.span("a"):
+            pass
+        with (span := client.span("a")), span:
+            pass
+        with span:
+            pass
+
+    spans = sorted(rows(record(work)), key=lambda span: span["id"])
+    assert [span["parent"] for span in spans] == [None, None, spans[1]["id"], None]
+
+
 def assert_own_parents(run, count):
     spans = by_name(run)
     for each in range(count):
