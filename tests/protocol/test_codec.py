@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import msgpack
 import numpy as np
 import pytest
@@ -112,3 +115,9 @@ def test_a_chunk_prefix_aligns_its_data_and_is_an_ordinary_frame(position):
 def test_the_docs_name_every_packet_and_span_column():
     page = (REPOSITORY / "docs/protocol.md").read_text()
     assert [name for name in (*p.PACKET_TYPES, *p.SPAN_COLUMNS) if f"`{name}`" not in page] == []
+
+
+def test_the_client_in_the_docs_works(service):
+    page = (REPOSITORY / "docs/protocol.md").read_text()
+    subprocess.run([sys.executable, "-c", page.split("```")[1].removeprefix("python")], check=True)
+    assert service.closed_run("first").table("spans")["start_ns"].to_pylist() == [100, 900]
