@@ -12,6 +12,7 @@ from collector.errors import CollectorError, InputError, ServiceError
 
 if TYPE_CHECKING:
     from collector.analysis.run import Run, open_run
+    from collector.profiling import Profile, profile
     from collector.service.embed import Server, serve
     from collector.service.events import Event, SpanBatch
     from collector.service.subscribers import Subscription
@@ -23,6 +24,8 @@ dump = _ambient.dump
 # Loaded at first use, so that a job imports neither trio nor pyarrow.
 _LAZY = {
     "Event": "collector.service.events",
+    "Profile": "collector.profiling",
+    "profile": "collector.profiling",
     "Run": "collector.analysis.run",
     "Server": "collector.service.embed",
     "SpanBatch": "collector.service.events",
@@ -36,6 +39,7 @@ __all__ = [
     "CollectorError",
     "Event",
     "InputError",
+    "Profile",
     "Run",
     "Server",
     "ServiceError",
@@ -45,6 +49,7 @@ __all__ = [
     "dump",
     "flush",
     "open_run",
+    "profile",
     "serve",
     "span",
     "step",

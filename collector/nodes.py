@@ -3,6 +3,7 @@
 from collector.protocol.capture import CaptureOptions
 from collector.protocol.kinds import DECIDED, IN_RANGE, UNFINISHED
 from collector.protocol.packets import (
+    ROW_TABLES,
     Attributes,
     Configure,
     Dump,
@@ -16,6 +17,8 @@ from collector.protocol.packets import (
     LaunchDoneReply,
     LaunchReply,
     Packet,
+    Progress,
+    Rows,
     Rule,
     Spans,
     Tensor,
@@ -29,6 +32,7 @@ from collector.store.files import NoRoomError, PendingFile
 __all__ = [
     "DECIDED",
     "IN_RANGE",
+    "ROW_TABLES",
     "UNFINISHED",
     "Attributes",
     "CaptureOptions",
@@ -52,6 +56,8 @@ __all__ = [
     "Node",
     "Packet",
     "PendingFile",
+    "Progress",
+    "Rows",
     "Rule",
     "RunContext",
     "Spans",

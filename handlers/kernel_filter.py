@@ -7,6 +7,7 @@ decides for clients that ask, and for every span and dump that is not marked as 
 import collections
 import difflib
 import itertools
+from collections.abc import Iterable
 
 import attrs
 import numpy as np
@@ -26,6 +27,7 @@ from collector.nodes import (
     Node,
     NoRoomError,
     Packet,
+    Progress,
     Rule,
     RunContext,
     Spans,
@@ -41,7 +43,7 @@ _LAUNCH_KINDS = ("op", "kernel", "memcpy", "memset")
 
 
 class KernelFilter(Node):
-    takes = (Labels, Spans, Dump, Launch, LaunchDone, Configure)
+    takes = (Labels, Spans, Dump, Launch, LaunchDone, Configure, Progress)
 
     def __init__(self) -> None:
         self._clients: dict[Context, _ClientFilter] = {}
@@ -78,7 +80,11 @@ class KernelFilter(Node):
             context.reply(client.answer(packet))
         elif isinstance(packet, LaunchDone):
             terminate = client.launches[packet.device].is_complete(context.capture)
+            if terminate:
+                context.is_capture_done = True
             context.reply(LaunchDoneReply(request=packet.request, terminate=terminate))
+        elif isinstance(packet, Progress):
+            context.is_capture_done = packet.done
         elif isinstance(packet, Configure):
             await self.client_opened(context)
         return packet
@@ -119,7 +125,7 @@ class _ClientFilter:
         self._dumps: dict[int, Counters] = collections.defaultdict(Counters)
         self._context = context
         self._is_active = options.selects_launches
-        self._has_rank = options.has_rank(context.client.rank)
+        self._is_on = options.has_rank(context.client.rank) and not options.paused
         self._names = searches["kernel-name", options.kernel_name] if options.kernel_name else None
         self._range_names = searches["range", options.range] if options.range else None
         self._ranges = Ranges()
@@ -168,7 +174,7 @@ class _ClientFilter:
     def _decide_one(self, counters: Counters, name: str, step: int, in_range: bool) -> bool:
         options = self._options
         self._see_launch(name)
-        if not self._has_rank or not options.has_step(step):
+        if not self._is_on or not options.has_step(step):
             return False
         wanted = (in_range or options.range is None) and options.matches(name)
         return bool(counters.decide(options, np.array([wanted]))[0])
@@ -181,24 +187,24 @@ class _ClientFilter:
         is_launch = self._is_launch[spans.label] | (
             self._is_collective[spans.label] & (device >= 0)
         )
-        is_counted = in_steps(options, step) & self._has_rank
+        is_counted = in_steps(options, step) & self._is_on
         is_decided = spans.column("flags") & DECIDED != 0
         # What lies between steps, such as a range around them all, belongs to none and stays.
-        keep = is_decided | (~is_launch & (is_counted | (self._has_rank & (step < 0))))
+        keep = is_decided | (~is_launch & (is_counted | (self._is_on & (step < 0))))
         wanted = self._matches[spans.label] & self._in_range(spans)
         rows = np.flatnonzero(is_launch & is_counted & ~is_decided)
         rows = rows[np.argsort(spans.start_ns[rows], kind="stable")]
         for each in np.unique(device[rows]).tolist():
             own = rows[device[rows] == each]
             keep[own] = self.launches[each].decide(options, wanted[own])
-            if (
-                options.kill
-                and self.launches[each].is_complete(options)
-                and not self._has_terminated
-            ):
-                self._has_terminated = True
+        if not self._has_terminated and self._is_complete(np.unique(device[rows])):
+            self._has_terminated = self._context.is_capture_done = True
+            if options.kill:
                 self._context.reply(Terminate())
         return spans.select(keep)
+
+    def _is_complete(self, devices: Iterable[int]) -> bool:
+        return any(self.launches[int(each)].is_complete(self._options) for each in devices)
 
     def _in_range(self, spans: Spans) -> Mask:
         if self._options.range is None:
@@ -207,6 +213,8 @@ class _ClientFilter:
         end = start + spans.duration_ns
         found = self._is_the_range[spans.label]
         self._ranges.add(start[found], end[found], thread[found])
+        if spans.launch_ns is not None:
+            start = end = np.where(spans.launch_ns < 0, start, spans.launch_ns)
         # A kernel runs later than the call that launched it, so a known parent outranks the clock.
         by_time = (spans.column("parent") < 0) & self._ranges.contain(start, end, thread)
         inside: Mask = by_time | (spans.column("flags") & IN_RANGE != 0)

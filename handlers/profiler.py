@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from collector.nodes import (
+    ROW_TABLES,
     UNFINISHED,
     Attributes,
     Configure,
@@ -19,6 +20,7 @@ from collector.nodes import (
     LabelColumn,
     Node,
     Packet,
+    Rows,
     RunContext,
     Spans,
 )
@@ -56,7 +58,7 @@ class _Client:
 
 
 class Profiler(Node):
-    takes = (Spans, Attributes, Configure)
+    takes = (Spans, Attributes, Rows, Configure)
 
     def __init__(self) -> None:
         self._clients: dict[Context, _Client] = {}
@@ -83,6 +85,10 @@ class Profiler(Node):
             context.append(
                 "attributes", {"client": client, "id": packet.spans, "attributes": packet.values}
             )
+        elif isinstance(packet, Rows):
+            if packet.table in ROW_TABLES:  # a newer client may know more
+                client = np.full(len(packet), context.client.id)
+                context.append(packet.table, {**packet.columns, "client": client})
         else:
             self._enable(context)
         return packet

@@ -7,7 +7,9 @@ import hypothesis
 import pytest
 
 import collector
-from tests.support import SHARED, Service
+from tests.support import REPOSITORY, SHARED, Service
+
+os.environ["OMP_NUM_THREADS"] = "1"  # before torch is imported, here and in jobs
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -28,6 +30,7 @@ def private_environment():
             if name.startswith(("COLLECTOR_", "SLURM_")) or name.endswith("RANK"):
                 patch.delenv(name)
         patch.setenv("XDG_RUNTIME_DIR", runtime)
+        patch.setenv("COLLECTOR_CACHE", str(REPOSITORY / ".pytest_cache/observer"))
         yield
 
 

@@ -160,3 +160,9 @@ def by_name(run):
 def fates(counts):
     assert counts.recorded == counts.stored + counts.filtered + counts.dropped
     return counts.stored, counts.filtered, counts.dropped
+
+
+def script(code, name="job.py"):
+    """Writes a job into the current folder, and returns its command line."""
+    Path(name).write_text(textwrap.dedent(code))
+    return [sys.executable, name]

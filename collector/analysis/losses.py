@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from collector.analysis import coverage
 from collector.analysis.dataset import Dataset
 from collector.protocol.packets import Counts
 from collector.store.schema import ClientRecord
@@ -23,6 +24,8 @@ def warnings(dataset: Dataset) -> list[str]:
             found.append(f"{sums.dropped:,} of {sums.recorded:,} {what} were dropped.")
     if dropped := sum(each.attributes_dropped for each in clients):
         found.append(f"the attributes of {dropped:,} spans were dropped.")
+    if dropped := sum(each.rows_dropped for each in clients):
+        found.append(f"{dropped:,} marks, samples or counters were dropped.")
     if unfinished := sum(each.spans_unfinished for each in clients):
         found.append(
             f"{unfinished:,} spans were still open when their process ended. "
@@ -36,6 +39,7 @@ def warnings(dataset: Dataset) -> list[str]:
         who += f" and {len(cut) - 3} more" if len(cut) > 3 else ""
         died = " The service was killed." if {"crashed", "recovered"} & set(states) else ""
         found.append(f"the tail is unknown for {who}: the connection ended early.{died}")
+    found += coverage.caveats(dataset)
     found += dataset.table("warnings")["text"].to_pylist()
     found += [problem for folder in dataset.folders for problem in folder.problems]
     return list(dict.fromkeys(found))

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,7 +12,7 @@ import attrs
 
 from collector.client.connection import command
 from collector.errors import InputError
-from collector.protocol.address import socket_path
+from collector.protocol.address import private_service_path, socket_path
 from collector.protocol.capture import CaptureOptions
 from collector.protocol.packets import Status
 from collector.service.config import load_config
@@ -69,10 +68,9 @@ def open_destination(request: Request) -> Iterator[Destination]:
     name = name or _new_name(DEFAULT_ROOT, request.stem)
     folder = request.output or DEFAULT_ROOT / layout.safe_name(name)
     _check_free(folder, request.append)
-    with tempfile.TemporaryDirectory(prefix="collector-") as private:
-        socket = os.path.join(private, "socket")
-        with ServiceThread(Service([socket], folder, config, single_run=name)):
-            yield Destination(socket=socket, name=name, folder=folder, capture={})
+    socket = private_service_path()
+    with ServiceThread(Service([socket], folder, config, single_run=name)):
+        yield Destination(socket=socket, name=name, folder=folder, capture={})
 
 
 def _new_name(root: Path, stem: str) -> str:

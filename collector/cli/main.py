@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import click
 
-from collector.cli import background, reading, recording
+from collector.cli import background, capturing, reading, recording
 from collector.cli.output import say
 from collector.errors import CollectorError, InputError, NoServiceError
 
@@ -24,7 +24,7 @@ def commands() -> None:
     """
 
 
-for _command in (*recording.COMMANDS, *reading.COMMANDS, *background.COMMANDS):
+for _command in (*recording.COMMANDS, *capturing.COMMANDS, *reading.COMMANDS, *background.COMMANDS):
     commands.add_command(_command)
 
 

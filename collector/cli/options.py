@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import functools
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,11 @@ _CAPTURE: dict[str, dict[str, Any]] = {
     "steps": {"metavar": "100-110", "help": "Only these steps, from 0, both ends included."},
     "ranks": {"metavar": "0,8-15", "help": "Only these ranks."},
     "record": {"metavar": "KINDS", "help": "Only these span kinds, such as op,kernel."},
+    "paused": {"is_flag": True, "default": None, "help": "Record nothing until `capture` asks."},
+    "device_kernels": {
+        "metavar": "auto|on|off",
+        "help": "Sample an accelerator's kernels (the default), take all, or take none.",
+    },
 }
 
 
@@ -58,3 +64,17 @@ def _grouped(keyword: str, options: dict[str, dict[str, Any]]) -> Callable[[Comm
 
 
 capture = _grouped("capture", _CAPTURE)
+capture_now = _grouped("capture", {k: v for k, v in _CAPTURE.items() if k != "paused"})
+
+
+class Duration(click.ParamType):  # type: ignore[type-arg]
+    """Seconds, from text such as 30, 500ms, 1.5s, 10m or 2h."""
+
+    name = "duration"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> float:
+        units = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600}
+        match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+) *([a-z]*)", str(value).strip())
+        if match is None or match[2] not in units:
+            self.fail(f"{value!r} is not a length of time. Write it as 500ms, 30s or 10m.")
+        return float(match[1]) * units[match[2]]

@@ -69,6 +69,8 @@ def run(command: tuple[str, ...], **given: Any) -> int:
     status = None
     try:
         with open_destination(Request(stem=_stem(command), **given)) as destination:
+            if given["capture"].get("paused"):
+                say("recording is paused. In another shell: collector capture --num-steps 5")
             try:
                 status = job.run_job(command, _environment(destination))
             except OSError as error:
@@ -100,12 +102,17 @@ def _stem(command: tuple[str, ...]) -> str:
 def _environment(destination: "Destination") -> dict[str, str]:
     from collector.client.identity import CAPTURE_VARIABLE, RUN_VARIABLE
     from collector.protocol.address import ADDRESS_VARIABLE
+    from collector.pytorch import launcher
 
-    return os.environ | {
-        ADDRESS_VARIABLE: f"unix:{destination.socket}",
-        RUN_VARIABLE: destination.name,
-        CAPTURE_VARIABLE: json.dumps(destination.capture),
-    }
+    return (
+        os.environ
+        | launcher.environment()
+        | {
+            ADDRESS_VARIABLE: f"unix:{destination.socket}",
+            RUN_VARIABLE: destination.name,
+            CAPTURE_VARIABLE: json.dumps(destination.capture),
+        }
+    )
 
 
 def _wait_until_stored(destination: "Destination") -> None:
@@ -131,7 +138,10 @@ def _print_summary(folder: Path) -> None:
     from collector.store.reader import RunFolder
 
     if not layout.part_folders(folder):
-        say("the job recorded nothing. Mark its work with collector.span(...).")
+        say(
+            "the job recorded nothing. It must import torch, in a Python that heeds PYTHONPATH, "
+            "or mark its work with collector.span(...)."
+        )
         return
     dataset = Dataset([RunFolder(folder)])
     width = screen_width(sys.stderr) or DEFAULT_WIDTH

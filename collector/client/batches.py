@@ -45,12 +45,13 @@ def add_spans(
         return
     writer, scope = recorder.writer, recorder.scope()
     is_disabled = kind not in recorder.kinds and recorder.rule is None
-    if is_disabled or (scope.asked and not scope.captured):
+    is_shut = "step" not in columns and not recorder.gate.admits(recorder.step)
+    if is_disabled or is_shut or (scope.asked and not scope.captured):
         writer.count("spans_filtered", count)
         return
     context = {
         "step": recorder.step,
-        "parent": recorder.innermost().id,
+        "parent": recorder.enclosing().id,
         "thread": NONE if "device" in columns else threading.get_native_id(),
         "flags": DECIDED * scope.asked | IN_RANGE * scope.in_range,
     }
@@ -58,6 +59,11 @@ def add_spans(
         if name not in columns and constant != NONE:
             columns[name] = repeated(name, constant, count)
     spans = Spans(label=_labels(recorder, kind, texts, count), **columns)  # type: ignore[arg-type]
+    send_spans(recorder, spans)
+
+
+def send_spans(recorder: Recorder, spans: Spans) -> None:
+    writer, count = recorder.writer, len(spans)
     if count > BATCH_SPANS and recorder.rule is not None:
         # The rule counts in the order of starts, and sees one batch at a time.
         spans = spans.select(np.argsort(spans.start_ns, kind="stable"))

@@ -4,10 +4,12 @@ Until there is a service to talk to, this imports only the standard library.
 """
 
 import atexit
+import contextlib
 import os
+import sys
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from collector.client import identity
@@ -151,6 +153,8 @@ class Client:
         return self._open() if self._unopened else self._recorder
 
     def _open(self) -> "Recorder | None":
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            return None  # tracing what follows would make the job's function run eagerly
         with self._lock:
             # `_started` is set already if a signal handler has interrupted the opening.
             if self._unopened and self._started is None:
@@ -190,6 +194,21 @@ class Client:
         recorder, self._recorder, self._started, self._unopened = self._started, None, None, False
         if recorder is not None:
             recorder.close(wait=wait)
+
+    @contextlib.contextmanager
+    def _redirected(self, path: str, run: str) -> Iterator[None]:
+        """Records elsewhere for the block, and then carries on as before."""
+        before = (self._path, self._run, self._recorder, self._started, self._unopened)
+        pid = os.getpid()
+        self._path, self._run, self._recorder, self._started = path, run, None, None
+        self._unopened = True
+        try:
+            self._open()
+            yield
+        finally:
+            self._close(wait=True)
+            if pid == os.getpid():
+                self._path, self._run, self._recorder, self._started, self._unopened = before
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()

@@ -54,6 +54,10 @@ class Connection:
     def close(self) -> None:
         self._socket.close()
 
+    def end_sending(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
     def fileno(self) -> int:
         return self._socket.fileno()
 

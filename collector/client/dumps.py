@@ -81,7 +81,9 @@ def _is_captured(recorder: Recorder, name: str, device: int) -> bool:
     if scope.captured is not None:
         return scope.captured
     recorder.writer.label(name, "op")  # so that the service can suggest it if nothing matches
-    return rule.decide(name, device, recorder.step, scope.in_range)
+    return recorder.gate.admits_launches(recorder.step) and rule.decide(
+        name, device, scope.in_range
+    )
 
 
 def _arrays(role: str, given: Any) -> dict[str, NDArray[Any]]:

@@ -7,6 +7,7 @@ from collector.protocol.kinds import NONE
 
 if TYPE_CHECKING:
     from collector.client.recorder import Recorder
+    from collector.client.rule import LaunchRule
 
 # A record of protocol.memory, with label and thread as one word. `n` is the quickest to pack.
 pack_record = struct.Struct("nnnnnnnn").pack_into
@@ -19,7 +20,7 @@ class Scope(NamedTuple):
     in_range: bool = False
     captured: bool | None = None  # the decision on the innermost launch, if there is one
     asked: bool = False  # that launch is a `launch` block, which spans added in it belong to
-    counted: bool = False  # this span itself is an operator that the rule captured
+    counted_by: "LaunchRule | None" = None  # if this span itself is an operator that it captured
 
 
 OUTSIDE = Scope()
@@ -30,7 +31,7 @@ class Frame:
 
     __slots__ = (
         "child_ns", "id", "is_open", "parent", "recorder", "scope", "slot", "start_ns", "step",
-        "who",
+        "token", "who",
     )  # fmt: skip
 
     is_open: bool
@@ -42,6 +43,7 @@ class Frame:
     slot: int  # the offset of its open record, or NONE
     start_ns: int
     step: int
+    token: int  # by which a bridge knows it, or 0
     who: int  # the record's word of label, flags and thread; NONE for a span that is not kept
 
 

@@ -33,6 +33,9 @@ class Launch:
         recorder = self._recorder
         if recorder is None:
             return self
+        if not recorder.gate.admits_launches(recorder.step):
+            self._frame = recorder.begin(self._name, "api", asked=False)
+            return self
         reply = _ask(
             recorder,
             packets.Launch(

@@ -73,6 +73,9 @@ class Link:
         self._thread.start()
         self.stalled = not self._settled.wait(WELCOME_TIMEOUT_S)
 
+    def set_rank(self, rank: int) -> None:
+        self._hello = attrs.evolve(self._hello, rank=rank)
+
     def wake(self) -> None:
         """Has the memory read now rather than at the next poll."""
         connection = self._connection

@@ -15,13 +15,17 @@ from typing import Any
 import attrs
 
 from collector.client import identity
+from collector.client.bridge import Bridge
 from collector.client.frame import Frame, Scope, pack_open, root_frame
+from collector.client.gate import Gate
 from collector.client.link import Link
 from collector.client.rule import LaunchRule
 from collector.client.segment import Segment
+from collector.client.steps import Steps
 from collector.client.warn import warn_once
 from collector.client.writer import OnFull, Writer
 from collector.errors import InputError, ServiceError, suggest
+from collector.protocol import codec
 from collector.protocol.capture import CaptureOptions
 from collector.protocol.kinds import (
     DECIDED,
@@ -31,14 +35,18 @@ from collector.protocol.kinds import (
     KINDS,
     NONE,
 )
-from collector.protocol.memory import FLAG_SHIFT
+from collector.protocol.memory import FLAG_SHIFT, PACKETS
 from collector.protocol.packets import (
     Counts,
     Enable,
     Flush,
     Flushed,
     Hello,
+    Identity,
+    Numbered,
     Packet,
+    Progress,
+    Rows,
     Rule,
     Terminate,
     Welcome,
@@ -70,22 +78,25 @@ class Recorder:
         )
         self.link = Link(path, hello, self.segment)
         self.writer = Writer(self.segment, self.link, on_full)
-        self.current = contextvars.ContextVar("collector_span", default=root_frame())  # noqa: B039
+        self.root = root_frame()
+        self.current = contextvars.ContextVar("collector_span", default=self.root)
         self.last_id = 0
         # `plain`: for each range that `Span` can record without asking us, its record's word.
         self.thread = threading.local()
         self.step = NONE
+        self.steps = Steps(self)
         self.options = CaptureOptions()
         self.kinds = frozenset(KINDS)
+        self.gate = Gate(self.options, rank, has_steps=False)
         self.rule: LaunchRule | None = None
         self.dump_rule: LaunchRule | None = None
+        self.bridge: Bridge | None = None
+        self.on_change: list[Callable[[], None]] = []  # of the step or the options; any thread
+        self.is_helper = False  # it serves another process, and never ends the job or a capture
         self.batch_total = 0
         self.dump_calls = itertools.count()
         self.dump_stalled_at: int | None = None
         self._on_welcome: Callable[[], None] = lambda: None
-        self._next_step = 0
-        self._open_steps: list[int] = []
-        self._open_operators = 0
 
     def start(self, on_welcome: Callable[[], None]) -> None:
         self._on_welcome = on_welcome
@@ -97,6 +108,7 @@ class Recorder:
         elif isinstance(packet, Enable):
             self.kinds = frozenset(packet.kinds)
             self.thread = threading.local()
+            self._changed()
         elif isinstance(packet, Rule):
             self._adopt(packet.capture)
         elif isinstance(packet, Terminate):
@@ -111,11 +123,51 @@ class Recorder:
             return
         if self.link.lost_at is not None and options == self.options:
             return  # a restarted service is no new configuration: keep counting
+        self.configure(options)
+
+    def configure(self, options: CaptureOptions) -> None:
+        """Counts from zero."""
         self.options = options
-        selects = options.selects_launches
-        self.rule = LaunchRule(options, self.rank) if selects else None
-        self.dump_rule = LaunchRule(options, self.rank) if selects else None
+        self.gate = gate = Gate(options, self.rank, self.steps.has_any)
+        rule = self.bridge.new_rule(options) if self.bridge else LaunchRule(options)
+        self.rule = rule if options.selects_launches else None
+        self.dump_rule = LaunchRule(options) if options.selects_launches else None
         self.thread = threading.local()
+        self._changed()
+        counts_launches = options.launch_count and gate.admits(NONE) and not self.is_helper
+        if counts_launches or (gate.counts_steps and self.steps.has_any):
+            self.send(Progress())
+
+    def set_step(self, step: int) -> None:
+        self.step = step
+        self._changed()
+
+    def set_rank(self, rank: int) -> None:
+        """For a process whose environment did not tell. The service sends the rule again."""
+        if rank != self.rank:
+            self.rank = rank
+            self.link.set_rank(rank)
+            self.configure(self.options)
+            self.send(Identity(rank=rank))
+
+    def become_helper(self) -> None:
+        self.is_helper = True
+        self.send(Progress(done=None))
+
+    def _changed(self) -> None:
+        for callback in self.on_change:
+            callback()
+
+    def send(self, packet: Numbered) -> bool:
+        with self.writer.guards[PACKETS] as alone:
+            return alone and self.writer.write(PACKETS, codec.encode(packet))
+
+    def add_row(self, table: str, **row: object) -> None:
+        self.add_rows(table, **{name: [value] for name, value in row.items()})
+
+    def add_rows(self, table: str, **columns: list[Any]) -> None:
+        if not self.send(rows := Rows(table=table, columns=columns)):
+            self.writer.count("rows_dropped", len(rows))
 
     def innermost(self) -> Frame:
         """The open span that encloses the caller, in this thread or task."""
@@ -124,8 +176,13 @@ class Recorder:
             frame = frame.parent
         return frame
 
+    def enclosing(self) -> Frame:
+        """The same, native spans included."""
+        frame = self.innermost()
+        return frame if self.bridge is None else self.bridge.enclosing(frame)
+
     def scope(self) -> Scope:
-        return self.innermost().scope
+        return self.enclosing().scope
 
     def begin(
         self,
@@ -133,9 +190,15 @@ class Recorder:
         kind: str,
         attributes: Mapping[str, Any] | None = None,
         *,
+        details: tuple[str, ...] = (),
         asked: bool | None = None,
+        is_leaf: bool = False,
     ) -> Frame | None:
-        """Opens a span. `asked` is the service's answer if this is a `launch` block."""
+        """Opens a span.
+
+        `details` are the label's fields after its kind. `asked` is the service's answer if this is
+        a `launch` block. Nothing starts inside a leaf, so it leaves the context variable alone.
+        """
         if kind not in _SPAN_KINDS:
             remedy = suggest(str(kind), _SPAN_KINDS)
             warn_once("kind", f"{kind!r} is no kind for `span`; using 'range'. {remedy}")
@@ -143,14 +206,14 @@ class Recorder:
         thread = self.thread.__dict__  # before the rule is read: a new rule replaces it
         if not thread:
             thread.update(plain={}, shifted=threading.get_native_id() << 32)
-        rule, writer = self.rule, self.writer
+        rule, writer, bridge = self.rule, self.writer, self.bridge
         keep = kind in self.kinds
         if not keep and rule is None:
             writer.count("spans_filtered")
             return None
         text = name if type(name) is str else str(name)
-        label = writer.label(text, kind)
-        parent = self.innermost()
+        label = writer.label(text, kind, *details)
+        parent = self.enclosing()
         scope = parent.scope
         if asked is not None:
             scope, keep = Scope(scope.in_range, asked, asked=True), keep and asked
@@ -159,35 +222,41 @@ class Recorder:
             scope, chosen = self._decide(rule, text, kind, scope)
             keep = keep and chosen
             label |= (DECIDED | IN_RANGE * scope.in_range) << FLAG_SHIFT
-        elif kind == "range" and text is name and not writer.is_overflow(label):
-            thread["plain"][name] = thread["shifted"] + label
-        span_id, slot, who = parent.id, NONE, thread["shifted"] + label
+        else:
+            if kind == "range" and text is name and not (bridge or writer.is_overflow(label)):
+                thread["plain"][name] = thread["shifted"] + label
+            label |= DECIDED << FLAG_SHIFT  # a rule that is on its way does not judge it
+
+        frame = Frame()
+        frame.is_open, frame.parent, frame.child_ns, frame.scope = True, parent, 0, scope
+        frame.recorder, frame.id, frame.slot, frame.who = self, parent.id, NONE, NONE
+        frame.token = bridge.push(None if keep else parent.id, scope) if bridge else 0
         if keep:
-            self.last_id = span_id = self.last_id + 1  # no thread switch can fall inside this
+            self.last_id = frame.id = frame.token or self.last_id + 1  # no thread switch in here
+            frame.who = thread["shifted"] + label
             if attributes:
-                self._write_attributes(span_id, attributes)
-            with contextlib.suppress(IndexError):
-                slot = writer.free_slots.pop()
+                self._write_attributes(frame.id, attributes)
+            try:  # noqa: SIM105 - `suppress` would add a quarter to this call
+                frame.slot = writer.free_slots.pop()
+            except IndexError:
+                pass
         else:
             writer.count("spans_filtered")
-            who = NONE
-        frame = Frame()
-        frame.is_open, frame.parent, frame.id, frame.child_ns = True, parent, span_id, 0
-        frame.scope, frame.recorder, frame.slot, frame.who = scope, self, slot, who
-        frame.step, frame.start_ns = self.step, monotonic_ns()
-        if slot != NONE:
-            pack_open(writer.open, slot, frame.start_ns, span_id, parent.id, frame.step, who, 1)
-        self.current.set(frame)
+        frame.step, frame.start_ns = step, start = self.step, monotonic_ns()
+        if frame.slot != NONE:
+            pack_open(writer.open, frame.slot, start, frame.id, parent.id, step, frame.who, 1)
+        if not is_leaf:
+            self.current.set(frame)
         return frame
 
     def _decide(self, rule: LaunchRule, name: str, kind: str, outer: Scope) -> tuple[Scope, bool]:
         if kind == "op":
-            captured = rule.decide(name, NONE, self.step, outer.in_range)
-            self._open_operators += captured
-            return Scope(outer.in_range, captured, counted=captured), captured
+            captured = self.gate.admits_launches(self.step) and rule.decide(
+                name, NONE, outer.in_range
+            )
+            return Scope(outer.in_range, captured, counted_by=rule if captured else None), captured
         in_range = outer.in_range or (kind in ENCLOSING_KINDS and name == rule.options.range)
-        chosen = rule.has_rank and (self.step == NONE or rule.options.has_step(self.step))
-        return Scope(in_range, outer.captured, outer.asked), chosen
+        return Scope(in_range, outer.captured, outer.asked), self.gate.admits(self.step)
 
     def _write_attributes(self, span_id: int, attributes: Mapping[str, Any]) -> None:
         try:
@@ -201,30 +270,32 @@ class Recorder:
     def end(self, frame: Frame, end_ns: int) -> None:
         """Closes a span that `begin` opened."""
         frame.is_open = False
-        start, step, who, parent_id = frame.start_ns, frame.step, frame.who, frame.parent.id
-        frame.parent.child_ns += end_ns - start
-        writer = self.writer
-        if who != NONE:
-            writer.write_span(start, end_ns, frame.child_ns, frame.id, parent_id, step, who)
+        parent, start, writer = frame.parent, frame.start_ns, self.writer
+        parent.child_ns += end_ns - start
+        if frame.token and self.bridge is not None:
+            frame.child_ns += self.bridge.pop(frame.token, end_ns - start)
+        if frame.who != NONE:
+            writer.write_span(
+                start, end_ns, frame.child_ns, frame.id, parent.id, frame.step, frame.who
+            )
         if (slot := frame.slot) != NONE:
             writer.open_stamps[slot] = 0
             writer.free_slots.append(slot)
-        if frame.scope.counted:
-            self._open_operators -= 1
-            rule = self.rule
-            if rule and rule.options.kill and not self._open_operators and rule.is_complete(NONE):
-                self.end_job()
+        rule = frame.scope.counted_by
+        if rule is not None and rule.finish() and rule is self.rule:
+            self.reach_launch_count(can_raise=True)
 
-    def enter_step(self, number: int | None) -> int:
-        number = self._next_step if number is None else number
-        self._next_step = number + 1
-        self._open_steps.append(number)
-        self.step = number
-        return number
+    def discard(self, frame: Frame) -> None:
+        """Before `end`: the span is not to be kept after all."""
+        if frame.who != NONE:
+            frame.who = NONE
+            self.writer.count("spans_filtered")
 
-    def leave_step(self, number: int) -> None:
-        self._open_steps.remove(number)
-        self.step = (self._open_steps[-1:] or [NONE])[0]
+    def reach_launch_count(self, *, can_raise: bool) -> None:
+        if not self.is_helper:
+            self.send(Progress(done=True))
+            if self.options.kill:
+                self.end_job(can_raise=can_raise)
 
     def flush(self, timeout_s: float) -> Counts:
         reply = self.link.ask(Flush(), timeout_s)
@@ -233,14 +304,14 @@ class Recorder:
             raise ServiceError(f"the service could not sync the run: {cause}. Check its disk.")
         return reply.spans
 
-    def end_job(self) -> None:
+    def end_job(self, *, can_raise: bool = True) -> None:
         """`--kill`: the launch count is reached."""
         with contextlib.suppress(ServiceError):
             self.flush(CLOSE_TIMEOUT_S)
         warn_once("kill", "the launch count is reached; ending the job, as --kill asks.")
-        if threading.current_thread() is threading.main_thread():
+        if can_raise and threading.current_thread() is threading.main_thread():
             raise SystemExit(0)
-        # SystemExit would end only this thread.
+        # SystemExit would end only this thread, or not pass through native code.
         self.close(wait=False)
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError, AttributeError):
@@ -264,7 +335,8 @@ class Recorder:
         """In a forked child, where this recorder is the parent's."""
         self.link.abandon()
         self.writer.abandon(self.segment)
-        self.rule = None
+        self.rule = self.bridge = None
+        self.on_change, self.steps.on_begin, self.steps.on_end = [], [], []
 
 
 def _as_json(value: Any) -> object:

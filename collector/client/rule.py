@@ -5,6 +5,7 @@ import threading
 import attrs
 
 from collector.protocol.capture import CaptureOptions
+from collector.protocol.kinds import NONE
 
 
 @attrs.define
@@ -17,31 +18,32 @@ class _Counters:
 class LaunchRule:
     """Decides launches in the order they start, counting apart for each device."""
 
-    def __init__(self, options: CaptureOptions, rank: int) -> None:
+    def __init__(self, options: CaptureOptions) -> None:
         self.options = options
-        self.has_rank = options.has_rank(rank)
         self._counters: dict[int, _Counters] = {}
+        self._running = 0
         self._lock = threading.RLock()
 
-    def decide(self, name: str, device: int, step: int, in_range: bool) -> bool:
+    def decide(self, name: str, device: int, in_range: bool) -> bool:
+        """For a launch that is counted: one inside the chosen steps and ranks."""
         options = self.options
-        if not self.has_rank or not options.has_step(step):
-            return False
         wanted = (in_range or options.range is None) and options.matches(name)
         with self._lock:
             counters = self._counters.setdefault(device, _Counters())
             counters.seen += 1
             if counters.seen <= options.launch_skip_before_match:
                 return False
-            if self.is_complete(device) or not wanted:
+            if counters.captured == options.launch_count or not wanted:
                 return False
             counters.matched += 1
             if counters.matched <= options.launch_skip:
                 return False
             counters.captured += 1
+            self._running += 1
             return True
 
-    def is_complete(self, device: int) -> bool:
-        """Whether the launch count is reached."""
-        limit = self.options.launch_count
-        return limit is not None and self._counters.get(device, _Counters()).captured >= limit
+    def finish(self) -> bool:
+        """A captured operator has ended. Returns whether it was the last that there will be."""
+        with self._lock:
+            self._running -= 1
+            return not self._running and self._counters[NONE].captured == self.options.launch_count

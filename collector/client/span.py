@@ -30,6 +30,7 @@ class Span(Frame):
     __slots__ = ("_client", "_details", "_entries", "_name")
 
     scope = OUTSIDE
+    token = 0
     _client: "Client"
     _name: str
     _details: tuple[str, Mapping[str, Any] | None] | None  # kind and attributes, unless plain
@@ -141,7 +142,7 @@ class Span(Frame):
 class Step:
     """One iteration of the job. Every span that starts in it, on any thread, carries its number."""
 
-    __slots__ = ("_client", "_frame", "_number")
+    __slots__ = ("_client", "_frame", "_gate", "_number")
 
     def __init__(self, client: "Client", number: int | None) -> None:
         self._client = client
@@ -151,10 +152,11 @@ class Step:
     def __enter__(self) -> Self:
         recorder = self._client._active()
         if recorder is not None:
-            number = recorder.enter_step(_step_number(self._number))
+            number = recorder.steps.enter(_step_number(self._number))
+            self._gate = recorder.gate
             self._frame = recorder.begin("step", "step")
             if self._frame is None:
-                recorder.leave_step(number)
+                recorder.steps.leave(number)
             else:
                 self._frame.step = number  # another thread's step may have begun since
         return self
@@ -162,8 +164,11 @@ class Step:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         frame, self._frame = self._frame, None
         if frame is not None:
-            frame.recorder.leave_step(frame.step)
-            frame.recorder.end(frame, monotonic_ns())
+            recorder = frame.recorder
+            if recorder.gate is not self._gate and not recorder.gate.admits(frame.step):
+                recorder.discard(frame)  # a capture ended in it, so part of its work is unseen
+            recorder.end(frame, monotonic_ns())
+            recorder.steps.leave(frame.step)
 
 
 def _step_number(given: int | None) -> int | None:

@@ -118,6 +118,10 @@ class Writer:
             )
         return self._overflow[kind]
 
+    @property
+    def label_count(self) -> int:
+        return len(self._labels)
+
     def is_overflow(self, label: int) -> bool:
         return label < len(KINDS) * self._geometry.lanes
 

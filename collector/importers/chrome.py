@@ -164,8 +164,4 @@ def _name_origins(trace: Trace, operator: NDArray[np.int64]) -> None:
     label[rows] = len(trace.labels) + which
     for pair in pairs.tolist():
         task, op = trace.labels[pair >> 32], trace.labels[pair & 0xFFFFFFFF]
-        trace.labels.append(
-            task._replace(
-                op_type=task.op_type or op.name, origin=op.name, shapes=op.shapes, dtypes=op.dtypes
-            )
-        )
+        trace.labels.append(task.launched_by(op))

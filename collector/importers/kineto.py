@@ -69,13 +69,19 @@ def meaning(category: str, name: str) -> Meaning | None:
 
 
 def shapes(raw: bytes) -> str:
-    """`[[32, 1024], [], [1024]]` as `32,1024;;1024`. A list of tensors keeps its brackets."""
-    inputs = _listed(raw)
-    return ";".join(re.sub(r"\s", "", str(each))[1:-1] for each in inputs) if any(inputs) else ""
+    return shapes_text(_listed(raw))
 
 
 def dtypes(raw: bytes) -> str:
-    inputs = _listed(raw)
+    return dtypes_text(_listed(raw))
+
+
+def shapes_text(inputs: list[Any]) -> str:
+    """`[[32, 1024], [], [1024]]` as `32,1024;;1024`. A list of tensors keeps its brackets."""
+    return ";".join(re.sub(r"\s", "", str(each))[1:-1] for each in inputs) if any(inputs) else ""
+
+
+def dtypes_text(inputs: list[Any]) -> str:
     return ";".join(map(str, inputs)) if any(inputs) else ""
 
 

@@ -26,6 +26,14 @@ class Meaning(NamedTuple):
     shapes: str = ""
     dtypes: str = ""
 
+    def launched_by(self, operator: "Meaning") -> "Meaning":
+        return self._replace(
+            op_type=self.op_type or operator.name,
+            origin=operator.name,
+            shapes=operator.shapes,
+            dtypes=operator.dtypes,
+        )
+
 
 class Numbering(dict[Any, int]):
     """Gives each new key the next number."""

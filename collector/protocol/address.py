@@ -1,5 +1,6 @@
 """Service addresses."""
 
+import glob
 import os
 import stat
 
@@ -21,6 +22,19 @@ def socket_path(address: str | None) -> str:
         example = address if "/" in address and scheme != "unix" else "/tmp/collector.sock"
         raise InputError(f"{address!r} is not an address. Write it as unix:{example}")
     return os.path.abspath(os.path.expanduser(path))
+
+
+def private_service_path() -> str:
+    """Where a service of this process's own listens, so that `collector capture` finds it."""
+    return os.path.join(_private_folder(), f"run-{os.getpid()}-{os.urandom(4).hex()}.sock")
+
+
+def service_paths(address: str | None) -> list[str]:
+    """The socket at `address`. With none, the default one and those of private services."""
+    if address or os.environ.get(ADDRESS_VARIABLE):
+        return [socket_path(address)]
+    pattern = os.path.join(glob.escape(_private_folder()), "run-*.sock")
+    return [socket_path(None), *sorted(glob.glob(pattern))]
 
 
 def is_trusted(path: str) -> bool:

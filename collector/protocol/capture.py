@@ -3,7 +3,7 @@
 import fnmatch
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import attrs
@@ -29,6 +29,9 @@ class CaptureOptions:
     steps: str | None = None
     ranks: str | None = None
     record: str | None = None
+    paused: bool = False
+    num_steps: int | None = None
+    device_kernels: str = "auto"
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -50,7 +53,7 @@ class CaptureOptions:
     @property
     def selects_launches(self) -> bool:
         """Whether the launch rule can say no."""
-        return bool(self.given().keys() - {"record", "kill"})
+        return bool(self.given().keys() - {"record", "kill", "device_kernels"})
 
     @property
     def kinds(self) -> tuple[str, ...]:
@@ -137,6 +140,15 @@ def _switch(option: str, value: object) -> bool:
     return value
 
 
+def _one_of(*choices: str) -> Callable[[str, object], str]:
+    def read(option: str, value: object) -> str:
+        if str(value).lower() not in choices:
+            raise InputError(f"{option} cannot be {value!r}. {suggest(str(value), choices)}")
+        return str(value).lower()
+
+    return read
+
+
 def _numbers(option: str, value: object) -> str:
     if isinstance(value, range) and value and value.step == 1:
         value = f"{value[0]}-{value[-1]}"
@@ -168,4 +180,7 @@ _READERS: dict[str, Any] = {
     "steps": _numbers,
     "ranks": _numbers,
     "record": _kinds,
+    "paused": _switch,
+    "num_steps": _count,
+    "device_kernels": _one_of("auto", "on", "off"),
 }

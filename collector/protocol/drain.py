@@ -60,8 +60,12 @@ class Drain:
 
     def packets(self) -> Iterator[Sized]:
         """All that was written before the call, each packet with its size."""
+        # Heads first: whatever precedes these packets (labels, ranges) is then read before them.
+        heads = [lane.heads() for lane in self._lanes]
         for lane in self._lanes:
-            yield from lane.packets()
+            yield from lane.spans()
+        for lane, own in zip(self._lanes, heads, strict=True):
+            yield from lane.packets(own)
         totals = Totals(
             **{
                 name: min(sum(lane.words[word] for lane in self._lanes), 2**62)
@@ -99,9 +103,10 @@ class _LaneReader:
                 raise ProtocolError("a cursor in shared memory is damaged")
             self._positions[region] = lane.words[tail_word(region)] = position
 
-    def packets(self) -> Iterator[Sized]:
-        # Heads first: whatever precedes these packets (labels, ranges) is then read before them.
-        heads = {region: self._head(region) for region in (ATTRIBUTES, PACKETS, DUMPS)}
+    def heads(self) -> dict[int, int]:
+        return {region: self._head(region) for region in (ATTRIBUTES, PACKETS, DUMPS)}
+
+    def spans(self) -> Iterator[Sized]:
         yield from self._labels()
         for _ in range(len(self._records) // BATCH_SPANS + 2):  # one lap at most
             if count := self._ready_spans():
@@ -110,6 +115,8 @@ class _LaneReader:
             # Once caught up, chasing a busy writer would only make tiny batches.
             if not count or (count < BATCH_SPANS and self._positions[SPANS] % len(self._records)):
                 break
+
+    def packets(self, heads: dict[int, int]) -> Iterator[Sized]:
         yield from self._attributes(heads[ATTRIBUTES])
         for region in (PACKETS, DUMPS):
             for packet, size in self._frames(region, heads[region]):
@@ -127,7 +134,7 @@ class _LaneReader:
         for at in range(0, len(behind), BATCH_SPANS):
             records = written[behind[at : at + BATCH_SPANS]]
             yield _spans(records), records.nbytes
-        records = self._open[self._open["stamp"] != 0][:BATCH_SPANS]
+        records = self._open[self._open["stamp"] == 1][:BATCH_SPANS]
         if len(records):
             # A span is written as finished just before its open slot is cleared.
             records = records[~np.isin(records["id"], written["id"][stamps != 0])]

@@ -66,6 +66,7 @@ COUNTER_WORDS = {
     "dumps_filtered": 130,
     "dumps_dropped": 131,
     "attributes_dropped": 132,
+    "rows_dropped": 133,
 }
 
 

@@ -34,6 +34,7 @@ SPAN_COLUMNS: dict[str, np.dtype[Any]] = {
     "stream": np.dtype("<i8"),
     "task": np.dtype("<i8"),
     "blocks": np.dtype("<i8"),
+    "launch_ns": np.dtype("<i8"),
     "flags": np.dtype("u1"),
 }
 
@@ -140,6 +141,7 @@ class Spans(Numbered):
     stream: Column | None = None
     task: Column | None = None
     blocks: Column | None = None
+    launch_ns: Column | None = None  # when the host launched a task; for the rule, not stored
     flags: Column | None = None
     total: int = 0
 
@@ -183,6 +185,20 @@ class Attributes(Numbered):
     def __attrs_post_init__(self) -> None:
         if len(self.spans) != len(self.values):
             raise ValueError("spans and values differ in length")
+
+
+@attrs.frozen(kw_only=True)
+class Rows(Numbered):
+    """Rows for one of ROW_TABLES, as columns of one length. The service adds the client."""
+
+    table: str
+    columns: dict[str, list[Any]]
+
+    def __len__(self) -> int:
+        return max(map(len, self.columns.values()), default=0)
+
+
+ROW_TABLES = ("facts", "marks", "memory", "windows", "counters", "fusions")
 
 
 @attrs.frozen(kw_only=True)
@@ -242,6 +258,7 @@ class Totals(Packet):
     dumps_filtered: Count = 0
     dumps_dropped: Count = 0
     attributes_dropped: Count = 0
+    rows_dropped: Count = 0
 
 
 @attrs.frozen(kw_only=True)
@@ -249,6 +266,23 @@ class Note(Numbered):
     """A warning to keep with the run."""
 
     text: Text
+
+
+@attrs.frozen(kw_only=True)
+class Identity(Numbered):
+    """The client has learned its rank since its greeting."""
+
+    rank: Annotated[int, Meta(ge=0, le=2**31 - 1)]
+
+
+@attrs.frozen(kw_only=True)
+class Progress(Numbered):
+    """The client is counting towards `num_steps` or `launch_count`, or has reached it.
+
+    None says that it is not to be waited for after all.
+    """
+
+    done: bool | None = False
 
 
 @attrs.frozen(kw_only=True)
@@ -360,6 +394,19 @@ class Configure(Request):
 
 
 @attrs.frozen(kw_only=True)
+class Capture(Request):
+    """Unpauses the clients of `run`, or of every run, with `capture` over their own options.
+
+    One `Report` names them at once, and a second says why the capture ended: its count or its
+    duration was reached, the clients left, or this connection's input ended.
+    """
+
+    capture: dict[str, Any]
+    run: str | None = None
+    duration_s: Annotated[float, Meta(gt=0)] | None = None
+
+
+@attrs.frozen(kw_only=True)
 class Status(Request):
     """Asks for a snapshot of the service."""
 
@@ -383,10 +430,13 @@ PACKET_TYPES: dict[str, type[Packet]] = {
     "labels": Labels,
     "spans": Spans,
     "attributes": Attributes,
+    "rows": Rows,
     "dump": Dump,
     "dump_chunk": DumpChunk,
     "totals": Totals,
     "note": Note,
+    "identity": Identity,
+    "progress": Progress,
     "ack": Ack,
     "wake": Wake,
     "goodbye": Goodbye,
@@ -401,6 +451,7 @@ PACKET_TYPES: dict[str, type[Packet]] = {
     "rule": Rule,
     "enable": Enable,
     "configure": Configure,
+    "capture": Capture,
     "status": Status,
     "shutdown": Shutdown,
     "report": Report,

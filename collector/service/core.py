@@ -13,7 +13,8 @@ import trio
 
 from collector.errors import InputError, ProtocolError
 from collector.protocol.capture import CaptureOptions
-from collector.protocol.packets import Configure, Hello, Refused, Report, Shutdown, Status
+from collector.protocol.packets import Capture, Configure, Hello, Refused, Report, Shutdown, Status
+from collector.service.capturing import Capturing
 from collector.service.config import Config
 from collector.service.listener import Listener
 from collector.service.peer import Peer
@@ -46,6 +47,7 @@ class Service:
         self._peers: set[Peer] = set()
         self._stoppers: list[tuple[Peer, int]] = []
         self._sessions: dict[int, Session] = {}
+        self._capturing: list[Capturing] = []
         self._queued = QueueTotal()
         self._counters: collections.Counter[str] = collections.Counter()
         self._started = time.monotonic()
@@ -134,8 +136,10 @@ class Service:
             elif isinstance(first, Status):
                 peer.send(Report(request=first.request, body=self.status()))
             elif isinstance(first, Configure):
-                reached = self.configure(first.capture, first.run)
+                reached = await self.configure(first.capture, first.run)
                 peer.send(Report(request=first.request, body={"clients": reached}))
+            elif isinstance(first, Capture):
+                await self._capture_for(peer, first)
             elif isinstance(first, Shutdown):
                 self._stoppers.append((peer, first.request))
                 self.stop()
@@ -165,17 +169,28 @@ class Service:
                 await self._sessions[hello.client].ended.wait()
         if hello.client in self._sessions:
             raise ProtocolError(f"the client id {hello.client} is in use; choose ids at random")
-        session = self._sessions[hello.client] = Session(peer, hello, self._queued)
+        session = self._sessions[hello.client] = Session(peer, hello, capture, self._queued)
         try:
             async with self._runs.join(hello.run) as run:
-                await session.serve(run, capture)
+                active = [each for each in self._capturing if each.covers(run.context.name)]
+                await session.serve(run, active[0].options(capture) if active else capture)
         finally:
             del self._sessions[hello.client]
             session.ended.set()
             if session.run_name not in self._runs.open:
                 self._run_captures.pop(session.run_name, None)
 
-    def configure(self, options: Mapping[str, Any], run: str | None) -> list[dict[str, Any]]:
+    async def _capture_for(self, peer: Peer, request: Capture) -> None:
+        if any(each.covers(request.run) for each in self._capturing):
+            raise InputError("another capture is under way. Wait for it, or interrupt it.")
+        self._capturing.append(capturing := Capturing(request, lambda: [*self._sessions.values()]))
+        try:
+            await capturing.run(peer)
+        finally:
+            self._capturing.remove(capturing)
+            await capturing.end(peer)
+
+    async def configure(self, options: Mapping[str, Any], run: str | None) -> list[dict[str, Any]]:
         """Replaces the capture options of one open run, or of all runs. Returns who was reached."""
         capture = CaptureOptions.parse(options)
         if run is None:
@@ -185,7 +200,8 @@ class Service:
                 self._run_captures[name] = capture
         reached = [each for each in self._sessions.values() if run in (None, each.run_name)]
         for session in reached:
-            session.configure(capture)
+            session.capture = capture
+            await session.configure(capture)
         return [session.describe() for session in reached]
 
     def status(self) -> dict[str, Any]:

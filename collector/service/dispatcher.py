@@ -8,6 +8,7 @@ import json
 import math
 from collections.abc import Callable
 
+import attrs
 import numpy as np
 import pyarrow.compute as pc
 import trio
@@ -20,12 +21,14 @@ from collector.protocol.packets import (
     DumpChunk,
     Flush,
     Flushed,
+    Identity,
     Labels,
     Note,
     Numbered,
     Packet,
     Reply,
     Request,
+    Rows,
     Spans,
     Totals,
 )
@@ -84,6 +87,10 @@ class Dispatcher:
         """To be called at `counters_due`."""
         await self._commit()
 
+    @property
+    def is_capture_done(self) -> bool | None:
+        return self._context.is_capture_done
+
     def warn(self, text: str) -> None:
         self._context.run.warn(text)
 
@@ -106,6 +113,10 @@ class Dispatcher:
             await self._dump(packet)
         elif isinstance(packet, Flush):
             await self._flush(packet)
+        elif isinstance(packet, Identity):
+            self.ledger.record.rank = context._source.rank = packet.rank
+            context.client = attrs.evolve(context.client, rank=packet.rank)
+            await self._request(Configure(capture=context.capture.given()))  # `ranks` may differ
         elif isinstance(packet, Request):
             await self._request(packet)
         else:
@@ -116,9 +127,7 @@ class Dispatcher:
                 context.labels._add(outcome.last.labels)
             elif isinstance(outcome.last, Note) and not outcome.was_dropped:
                 self.warn(outcome.last.text)
-            await self._commit(
-                attributes=len(packet.spans) if isinstance(packet, Attributes) else 0
-            )
+            await self._commit(packet)
 
     async def _spans(self, spans: Spans) -> None:
         self.ledger.count_gap(spans)
@@ -165,6 +174,7 @@ class Dispatcher:
     async def _request(self, request: Request) -> None:
         if isinstance(request, Configure):  # from the service itself, with checked options
             self._context.capture = CaptureOptions.parse(request.capture)
+            self._context.is_capture_done = None
             self.ledger.record.capture = json.dumps(request.capture)
         else:
             self._unanswered = request.request
@@ -183,7 +193,7 @@ class Dispatcher:
         return sum(len(batch) for name, batch in self._context._rows if name == table)
 
     async def _commit(
-        self, *, force: bool = False, attributes: int = 0, dump_channel: int | None = None
+        self, packet: Packet | None = None, *, force: bool = False, dump_channel: int | None = None
     ) -> str:
         """Stores what the nodes appended, or counts it as dropped. Returns what went wrong."""
         ledger, part, context = self.ledger, self._run.part, self._context
@@ -206,7 +216,10 @@ class Dispatcher:
         except NoRoomError as error:
             ledger.count_spans(stored=-spans, dropped=spans)
             ledger.record.spans_unfinished -= unfinished
-            ledger.record.attributes_dropped += attributes
+            if isinstance(packet, Attributes):
+                ledger.record.attributes_dropped += len(packet.spans)
+            elif isinstance(packet, Rows):
+                ledger.record.rows_dropped += len(packet)
             self.warn(f"data was dropped: {error}")
             self.counters_due = self._counters_written + COUNTER_INTERVAL_S
         if not rows or (force and self.counters_due < math.inf):

@@ -61,7 +61,7 @@ class Ledger:
             more = max(0, total - self._client_totals.get(name, 0))
             self._client_totals[name] = self._client_totals.get(name, 0) + more
             self._add(name, more)
-            if name != "attributes_dropped":
+            if name.startswith(("spans_", "dumps_")):
                 self._add(f"{name.partition('_')[0]}_recorded", more)
 
     def open_dump(self, dump: Dump) -> None:

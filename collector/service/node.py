@@ -117,6 +117,8 @@ class Context:
         self.client = client
         self.capture = capture
         self.labels = LabelTable()
+        # For `collector capture` to wait on: False while the client counts towards its end.
+        self.is_capture_done: bool | None = None
         self._reply = reply
         self._rows: list[Rows] = []
         self._published: list[Event | Spans] = []

@@ -52,6 +52,11 @@ class Peer:
             self._decoded = self._decoder.feed(data)
         return received
 
+    async def wait_for_end(self) -> None:
+        with contextlib.suppress(ProtocolError):
+            while await self.receive() is not None:
+                pass
+
     def _keep_descriptor(self, ancillary: list[tuple[int, int, bytes]]) -> None:
         for level, kind, data in ancillary:
             if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):

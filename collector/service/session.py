@@ -36,25 +36,36 @@ _FROM_CLIENTS = (Numbered, Labels, Totals, Launch, LaunchDone, Flush)
 
 
 class Session:
-    def __init__(self, peer: Peer, hello: Hello, total: QueueTotal) -> None:
+    def __init__(
+        self, peer: Peer, hello: Hello, capture: CaptureOptions, total: QueueTotal
+    ) -> None:
         self.hello = hello
+        self.capture = capture  # its own, which `collector capture` departs from for a while
         self.ended = trio.Event()
-        self.record = ClientRecord(client=hello.client)
+        self.record = ClientRecord(client=hello.client, rank=hello.rank)
         self.run_name = hello.run
+        self._path = ""
         self._peer = peer
         self._queue = PacketQueue(total)
         self._drain: Drain | None = None
+        self._dispatcher: Dispatcher | None = None
         self._draining = trio.Lock()
         self._error: ProtocolError | None = None
         self._state = "cut"
 
-    def configure(self, capture: CaptureOptions) -> None:
+    async def configure(self, capture: CaptureOptions) -> None:
+        """What the client has recorded so far is still judged by the options before."""
+        await self._read_memory()
         self._queue.put_now(Configure(capture=capture.given()))
+
+    @property
+    def is_capture_done(self) -> bool | None:
+        return None if self._dispatcher is None else self._dispatcher.is_capture_done
 
     async def serve(self, run: OpenRun, capture: CaptureOptions) -> None:
         """Returns once all that the client sent is in the log. Raises ProtocolError after that."""
         hello, peer = self.hello, self._peer
-        self.run_name = run.context.name
+        self.run_name, self._path = run.context.name, str(run.part.run)
         memory = peer.map_memory(hello.memory)
         earlier = await run.earlier_record(hello.client) if hello.reconnect else None
         self.record = attrs.evolve(
@@ -67,7 +78,9 @@ class Session:
             epoch_offset_ns=hello.epoch_offset_ns,
             state="open",
         )
-        dispatcher = Dispatcher(run, self.record, capture, peer.send, self._release)
+        dispatcher = self._dispatcher = Dispatcher(
+            run, self.record, capture, peer.send, self._release
+        )
         cursors = dispatcher.ledger.cursors
         if memory is not None and hello.memory is not None:
             self._drain = Drain(memory, hello.memory, cursors)
@@ -172,9 +185,11 @@ class Session:
         record = self.record
         return {
             "run": self.run_name,
-            "rank": self.hello.rank,
+            "path": self._path,
+            "rank": record.rank,
             "pid": self.hello.pid,
             "host": self.hello.host,
+            "command": self.hello.command,
             "transport": "socket" if self._drain is None else "shared memory",
             **{
                 name: value

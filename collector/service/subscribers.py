@@ -184,7 +184,7 @@ class SpanSource:
     def __init__(self, labels: LabelTable, run: str, rank: int) -> None:
         self._labels = labels
         self._run = run
-        self._rank = rank
+        self.rank = rank
         self._wanted: dict[frozenset[str], LabelColumn] = {}
 
     def batch(self, spans: Spans, kinds: Iterable[str] | None) -> SpanBatch:
@@ -195,4 +195,4 @@ class SpanSource:
             spans = spans.select(self._wanted[key][spans.label])
         for column in spans.columns().values():
             column.flags.writeable = False  # subscribers share them
-        return SpanBatch(spans, self._labels, run=self._run, rank=self._rank)
+        return SpanBatch(spans, self._labels, run=self._run, rank=self.rank)

@@ -3,7 +3,7 @@
 import concurrent.futures
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Self, TypeVar
 
 import trio
@@ -54,9 +54,9 @@ class ServiceThread:
         if self._failure is not None:
             raise ServiceError(f"the service failed: {self._failure!r}") from self._failure
 
-    def call(self, function: Callable[[], T]) -> T:
+    def call(self, function: Callable[[], Awaitable[T]]) -> T:
         try:
-            return trio.from_thread.run_sync(function, trio_token=self._ready.result())
+            return trio.from_thread.run(function, trio_token=self._ready.result())
         except trio.RunFinishedError:
             raise ServiceError("the service has stopped. Use it inside its block.") from None
 

@@ -37,6 +37,7 @@ class ClientRecord:
     dumps_filtered: int = 0
     dumps_dropped: int = 0
     attributes_dropped: int = 0
+    rows_dropped: int = 0
     resume: str = "{}"  # cursors, with which a restarted service carries on
 
     @property
@@ -116,6 +117,14 @@ SCHEMAS: dict[str, pa.Schema] = {
         inf_count=_INT,
         checksum=_TEXT,
     ),
+    "facts": _schema(client=_INT, name=_TEXT, value=_TEXT),
+    "marks": _schema(
+        client=_INT, time_ns=_INT, step=_INT, device=pa.int32(), name=_TEXT, model=_INT
+    ),
+    "memory": _schema(
+        client=_INT, time_ns=_INT, step=_INT, device=pa.int32(), component=_TEXT, size_bytes=_INT
+    ),
+    "windows": _schema(client=_INT, time_ns=_INT, step=_INT, duration_ns=_INT),
     "warnings": _schema(text=_TEXT),
 }
 

@@ -86,9 +86,9 @@ def test_batches_of_any_size_agree_with_single_launches(batches, before, skip, c
     options = CaptureOptions(
         kernel_name="a", launch_skip_before_match=before, launch_skip=skip, launch_count=count
     )
-    one, many = LaunchRule(options, 0), Counters()
+    one, many = LaunchRule(options), Counters()
     for batch in batches:
-        singly = [one.decide("a" if wanted else "b", 0, 0, False) for wanted in batch]
+        singly = [one.decide("a" if wanted else "b", 0, False) for wanted in batch]
         assert many.decide(options, np.array(batch, bool)).tolist() == singly
 
 

@@ -1,0 +1,1 @@
+"""C headers for code that records from inside a job without Python."""

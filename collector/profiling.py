@@ -1,0 +1,113 @@
+"""`with collector.profile()`: a private service for one block."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from collector.client.client import ambient
+from collector.errors import InputError, ServiceError
+from collector.protocol.capture import CaptureOptions
+from collector.pytorch.boot._collector_imports import when_imported
+
+if TYPE_CHECKING:
+    from collector.analysis.run import Run
+
+_in_use = threading.Lock()
+
+
+class Profile:
+    """`path` is the run's folder."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @property
+    def run(self) -> "Run":
+        """The run as it is now: whole once the block is left."""
+        from collector.analysis.run import open_run
+
+        return open_run(self.path)
+
+    def __repr__(self) -> str:
+        return repr(self.run)
+
+
+@contextlib.contextmanager
+def profile(
+    *,
+    output: str | os.PathLike[str] | None = None,
+    config: str | os.PathLike[str] | None = None,
+    **capture: Any,
+) -> Iterator[Profile]:
+    """Records the block: PyTorch's work on every thread, and `collector.span` and its kin.
+
+    `output` is the run's folder, by default a new one in `runs`. Other keywords are capture
+    options. Raises InputError for a wrong one, and ServiceError if the service cannot start.
+    """
+    request = {
+        "output": output and os.fspath(output),
+        "config": config and os.fspath(config),
+        "capture": CaptureOptions.parse(capture).given(),
+    }
+    if not _in_use.acquire(blocking=False):
+        raise InputError("a `profile` block is open already. Leave it before starting another.")
+    with contextlib.ExitStack() as stack:
+        stack.callback(_in_use.release)
+        ready = stack.enter_context(_service(request))
+        stack.enter_context(ambient._redirected(ready["socket"], ready["name"]))
+        stack.enter_context(_recording_torch())
+        yield Profile(Path(ready["folder"]))
+
+
+@contextlib.contextmanager
+def _service(request: dict[str, Any]) -> Iterator[dict[str, str]]:
+    """A process of its own, so that it takes none of the job's GIL and outlives its crash."""
+    home = Path(__file__).parents[1]
+    code = (
+        f"import sys; sys.path.append({str(home)!r}); import collector.cli.private as p; p.main()"
+    )
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-c", code, json.dumps(request)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,  # a notebook's interrupt goes to its whole group
+    )
+    assert process.stdin is not None and process.stdout is not None
+    owner = os.getpid()
+    try:
+        ready = json.loads(process.stdout.readline() or "{}")
+        if "error" in ready:
+            raise InputError(ready["error"])
+        if not ready:
+            raise ServiceError("the service did not start. Check that op-collector is installed.")
+        yield ready
+    finally:
+        if os.getpid() == owner:
+            process.communicate(b"\n")  # not just the pipe's end, which a forked worker may hold
+
+
+@contextlib.contextmanager
+def _recording_torch() -> Iterator[None]:
+    is_open = True
+    with contextlib.ExitStack() as stack:
+
+        def start(_: object) -> None:
+            if is_open and (recorder := ambient._active()):
+                from collector.pytorch import attach
+
+                if (outer := attach.suspend()) is not None:
+                    stack.callback(attach.resume, outer)
+                attach.attach(recorder, attach.live_optimizers())
+                stack.callback(attach.detach)
+
+        when_imported("torch", start)
+        try:
+            yield
+        finally:
+            is_open = False

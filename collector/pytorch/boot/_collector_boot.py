@@ -1,0 +1,72 @@
+"""Attaches the collector when the job imports torch, in whatever environment the job has."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from _collector_imports import when_imported
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from typing import Any
+
+# Set by collector/pytorch/launcher.py.
+_HOME = "COLLECTOR_HOME"
+_LENT = ("collector", "attr", "attrs", "msgpack", "msgspec")
+
+
+def start() -> None:
+    sys.meta_path.append(_Lender())
+    when_imported("torch", _attach)
+
+
+def _home() -> dict[str, Any]:
+    import json
+
+    return dict(json.loads(os.environ.get(_HOME) or "{}"))
+
+
+class _Lender:
+    """Finds the client's packages in the collector's environment, if the job's has none."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in _LENT or (
+            name != "collector" and not _is_ours(sys.modules.get("collector"))
+        ):
+            return None
+        import importlib.machinery
+
+        home = _home()
+        if home.get("abi") != importlib.machinery.EXTENSION_SUFFIXES[0]:
+            return None
+        return importlib.machinery.PathFinder.find_spec(name, home["folders"])
+
+
+def _is_ours(module: Any) -> bool:
+    folders = getattr(module, "__path__", None) or getattr(module, "submodule_search_locations", ())
+    return any(os.path.isdir(os.path.join(each, "pytorch", "boot")) for each in folders or ())
+
+
+def _attach(_: object) -> None:
+    import importlib.util
+    import shlex
+
+    try:
+        found = sys.modules.get("collector") or importlib.util.find_spec("collector")
+        if found is not None and not _is_ours(found):
+            problem = "the job has a module of its own named `collector`. Rename it."
+        else:
+            from collector.pytorch.attach import attach_to_job
+
+            attach_to_job()
+            return
+    except ImportError as error:
+        install = shlex.join([sys.executable, "-m", "pip", "install", _home().get("install", "")])
+        problem = f"{error}. Install it for the job with: {install}"
+        if sys.version_info < (3, 11):  # noqa: UP036
+            problem = f"{sys.executable} is older than Python 3.11. Run the job with a newer one."
+    except Exception as error:
+        problem = f"attaching failed with {error!r}."
+    sys.stderr.write(f"collector: PyTorch's operators are not recorded: {problem}\n")

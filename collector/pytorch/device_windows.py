@@ -1,0 +1,144 @@
+"""Collects device kernels through Kineto, a step or a short window at a time.
+
+Kineto keeps all that it sees until it stops, and slows the job while it runs. So each window is
+handed over and freed, and windows are spaced to keep their cost to a small share of the job's time.
+"""
+
+import os
+import threading
+from time import monotonic_ns
+from typing import Any
+
+import torch
+
+from collector.client import identity
+from collector.client.batches import send_spans
+from collector.client.recorder import Recorder
+from collector.protocol.kinds import DEVICE_KINDS, NONE
+from collector.protocol.packets import Note
+from collector.pytorch.accelerator import accelerator_in_use
+from collector.pytorch.hooks import safely
+
+COST_SHARE = 0.03
+ALLOWANCE_NS = 1_000_000_000  # so that a short job is seen whole
+SHORT_WINDOW_NS = 200_000_000  # outside steps
+LONGEST_WINDOW_NS = 10_000_000_000  # a longer step is cut, to bound Kineto's memory
+_SLOWDOWN = 0.5  # the part of a window's length that is taken to be Kineto's doing
+
+
+class DeviceWindows:
+    """Its methods are called on the job's threads, where no operator is running."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.is_busy = False  # in Kineto's own start or stop
+        self.job_profiles = False
+        self._recorder = recorder
+        self._profile: Any = None
+        self._owner = 0
+        self._step = NONE
+        self._start_ns = 0
+        self._due_ns = monotonic_ns() - int(ALLOWANCE_NS / COST_SHARE)
+        self._has_failed = False
+        self._lock = threading.Lock()
+        recorder.steps.on_begin.append(lambda: safely(self.open))
+        recorder.steps.on_end.append(lambda: safely(self.close))
+
+    @property
+    def is_open(self) -> bool:
+        return self._profile is not None
+
+    def before_call(self) -> None:
+        """An outermost module is about to run. Steps have windows of their own."""
+        recorder = self._recorder
+        if self._profile is not None:
+            longest = SHORT_WINDOW_NS if self._step == NONE else LONGEST_WINDOW_NS
+            if monotonic_ns() - self._start_ns < longest and recorder.gate.admits(recorder.step):
+                return
+            self.close()
+        elif recorder.step != NONE and recorder.step != self._step:
+            return  # this step was passed over, and half of it would mislead
+        self.open()
+
+    def after_call(self) -> None:
+        # Only the thread that opened a window can close it, and another may never come back.
+        if self._step == NONE and threading.current_thread() is not threading.main_thread():
+            self.close()
+
+    def open(self) -> None:
+        recorder = self._recorder
+        if self._profile is not None or not self._is_wanted():
+            return
+        device = (accelerator_in_use() or [None])[0]
+        if device == "npu":
+            self._give_up("Ascend's kernels cannot be collected live. Import torch_npu's trace.")
+        elif _can_switch(device) and self._lock.acquire(blocking=False):
+            os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else it writes to the job's stderr
+            self.is_busy = True
+            try:
+                profile = torch.autograd.profiler.profile(
+                    use_device=device, use_kineto=True, record_shapes=True
+                )
+                self._profile = profile.__enter__()
+                self._owner, self._step = threading.get_ident(), recorder.step
+                self._start_ns = monotonic_ns()
+            except Exception as error:
+                self._give_up(f"device kernels are not collected: Kineto failed ({error!r:.200}).")
+                self._lock.release()
+            finally:
+                self.is_busy = False
+
+    def close(self) -> None:
+        profile, recorder = self._profile, self._recorder
+        if profile is None or self._owner != threading.get_ident():
+            return
+        if not _can_switch(profile.use_device):
+            return
+        from collector.pytorch.kineto_events import device_tasks
+
+        self._profile, self.is_busy, ending_ns = None, True, monotonic_ns()
+        try:
+            profile.__exit__(None, None, None)  # waits for the device
+            events, offset = profile.kineto_results.events(), identity.epoch_offset_ns()
+            tasks = device_tasks(events, recorder, self._step, offset)
+        except Exception as error:
+            self._give_up(f"device kernels are not collected: Kineto failed ({error!r:.200}).")
+            return
+        finally:
+            self.is_busy = False
+            self._lock.release()
+        end_ns = ending_ns
+        if tasks is not None:
+            send_spans(recorder, tasks)
+            end_ns = max(end_ns, int((tasks.start_ns + tasks.duration_ns).max()))
+        step = None if self._step == NONE else self._step
+        recorder.add_row(
+            "windows", time_ns=self._start_ns, step=step, duration_ns=end_ns - self._start_ns
+        )
+        cost_ns = monotonic_ns() - ending_ns + _SLOWDOWN * (ending_ns - self._start_ns)
+        saved_up_ns = ending_ns - int(ALLOWANCE_NS / COST_SHARE)
+        self._due_ns = max(self._due_ns, saved_up_ns) + int(cost_ns / COST_SHARE)
+
+    def _is_wanted(self) -> bool:
+        recorder, options = self._recorder, self._recorder.options
+        if options.device_kernels == "off" or self.job_profiles or self._has_failed:
+            return False
+        if recorder.is_helper or not recorder.gate.admits_launches(recorder.step):
+            return False
+        if recorder.kinds.isdisjoint((*DEVICE_KINDS, "communication")):
+            return False
+        if options.device_kernels == "on":
+            return True
+        # Who names steps or launches wants those, and not a sample of them.
+        is_asked_for = options.steps or options.num_steps or options.launch_count
+        return bool(is_asked_for or monotonic_ns() >= self._due_ns) and bool(accelerator_in_use())
+
+    def _give_up(self, text: str) -> None:
+        self._has_failed = True
+        self._recorder.send(Note(text=text))
+
+
+def _can_switch(device: str | None) -> bool:
+    """Not in a backward pass, which restores the profiler's state, nor in a graph's capture."""
+    if torch._C._current_graph_task_id() != -1:
+        return False
+    return device != "cuda" or not torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,148 @@
+"""The fallback for the C++ observer: a dispatch mode. It sees one thread's outermost operators."""
+
+import contextlib
+from time import monotonic_ns
+from typing import Any, ClassVar
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from collector.client.frame import Frame
+from collector.client.recorder import Recorder
+from collector.pytorch.hooks import untraced
+
+MAX_LISTED = 30
+MAX_SHAPED_LABELS = 80_000
+# Kineto's words, where they are not torch's own.
+_DTYPES = {
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.float16: "c10::Half",
+    torch.bfloat16: "c10::BFloat16",
+    torch.int64: "long int",
+    torch.int32: "int",
+    torch.int16: "short int",
+    torch.int8: "signed char",
+    torch.uint8: "unsigned char",
+}
+
+
+class DispatchObserver:
+    name = "python"
+    active: ClassVar["DispatchObserver | None"] = None
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.has_shed_shapes = False
+        self._mode = _Mode()
+        self._ranges: list[tuple[object, Frame]] = []
+
+    def resume(self) -> None:
+        DispatchObserver.active = self
+        if not any(isinstance(mode, _Mode) for mode in _modes()):  # a fork inherits its parent's
+            self._mode.__enter__()
+
+    def suspend(self) -> None:
+        DispatchObserver.active = None
+        if _modes()[-1:] == [self._mode]:
+            self._mode.__exit__(None, None, None)
+
+    def close(self) -> None:
+        pass
+
+    def new_id(self) -> int:
+        self.recorder.last_id = number = self.recorder.last_id + 1
+        return number
+
+    def outermost_ns(self) -> int:
+        return self.recorder.root.child_ns
+
+    def call(self, operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        recorder, name = self.recorder, operator._schema.name
+        if name == "profiler::_record_function_exit":
+            self._end_range(arguments[0])
+        if name.startswith("profiler::") or not recorder.gate.admits(recorder.step):
+            result = operator(*arguments, **options)
+            is_range = name.startswith("profiler::_record_function_enter")
+            if is_range and (frame := recorder.begin(arguments[0], "range")):
+                self._ranges.append((result, frame))
+            return result
+        self.has_shed_shapes |= recorder.writer.label_count >= MAX_SHAPED_LABELS
+        details = () if self.has_shed_shapes else ("", "", "", "", *_describe(arguments))
+        attributes = _collective(name, arguments) if name.startswith("c10d::") else None
+        frame = recorder.begin(name, "op", attributes, details=details)
+        try:
+            return operator(*arguments, **options)
+        finally:
+            if frame is not None:
+                recorder.end(frame, monotonic_ns())
+
+    def _end_range(self, handle: Any) -> None:
+        for at in reversed(range(len(self._ranges))):
+            if hash(self._ranges[at][0]) == hash(handle):  # a new wrapper of the same object
+                self.recorder.end(self._ranges.pop(at)[1], monotonic_ns())
+                return
+
+
+class _Mode(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # else torch.compile would run eagerly, and give other results
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # `untraced` does that without importing dynamo
+
+    @untraced
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        observer = DispatchObserver.active
+        if observer is None or not hasattr(func, "_schema"):
+            return func(*args, **kwargs or {})
+        return observer.call(func, args, kwargs or {})
+
+
+def _modes() -> list[Any]:
+    return list(torch.utils._python_dispatch._get_current_dispatch_mode_stack())
+
+
+def _is_plain(value: object) -> bool:
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_nested  # type: ignore[attr-defined]
+
+
+def _describe(arguments: tuple[Any, ...]) -> tuple[str, str]:
+    shapes, dtypes = [], []
+    for each in arguments:
+        shape, dtype = "", "Scalar" if isinstance(each, int | float) else ""
+        if _is_plain(each):
+            shape = ",".join(map(str, each.shape))
+            dtype = _DTYPES.get(each.dtype) or str(each.dtype).removeprefix("torch.")
+        elif isinstance(each, list) and each and _is_plain(each[0]):
+            listed = filter(_is_plain, each[:MAX_LISTED])
+            shape, dtype = ",".join(f"[{_describe((t,))[0]}]" for t in listed), "TensorList"
+        elif isinstance(each, list) and each and isinstance(each[0], int | float):
+            dtype = "ScalarList"
+        shapes.append(shape)
+        dtypes.append(dtype)
+    return ";".join(shapes) * any(shapes), ";".join(dtypes) * any(dtypes)
+
+
+def _size_bytes(value: Any) -> int:
+    if isinstance(value, list):
+        return sum(map(_size_bytes, value))
+    return value.numel() * value.element_size() if _is_plain(value) else 0
+
+
+def _collective(name: str, arguments: tuple[Any, ...]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    with contextlib.suppress(StopIteration, RuntimeError, AttributeError):
+        boxed = next(each for each in arguments if isinstance(each, torch.ScriptObject))
+        group = torch.distributed.ProcessGroup.unbox(boxed)
+        size_bytes = 0 if "barrier" in name else max(map(_size_bytes, arguments))
+        found = {"group": group.group_name, "group_size": group.size(), "size_bytes": size_bytes}
+        if "send" not in name and "recv" not in name:
+            found["seq"] = group._get_sequence_number_for_group() + 1
+    return found

@@ -1,0 +1,40 @@
+"""The environment in which a job's Python processes attach by themselves."""
+
+import importlib.machinery
+import importlib.metadata
+import importlib.util
+import json
+import os
+import urllib.parse
+from pathlib import Path
+
+_BOOT = Path(__file__).with_name("boot")
+
+
+def environment() -> dict[str, str]:
+    specs = filter(
+        None, map(importlib.util.find_spec, ("collector", "attrs", "msgpack", "msgspec"))
+    )
+    home = {
+        "abi": importlib.machinery.EXTENSION_SUFFIXES[0],
+        "folders": list(dict.fromkeys(str(Path(str(spec.origin)).parents[1]) for spec in specs)),
+        "install": _install_source(),
+    }
+    others = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
+    return {
+        "COLLECTOR_HOME": json.dumps(home),
+        "PYTHONPATH": os.pathsep.join([str(_BOOT), *others]),
+    }
+
+
+def _install_source() -> str:
+    """What to give pip for this same release."""
+    try:
+        distribution = importlib.metadata.distribution("op-collector")
+    except importlib.metadata.PackageNotFoundError:
+        return str(_BOOT.parents[2])
+    origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+    if "vcs_info" in origin:
+        return f"{origin['vcs_info']['vcs']}+{origin['url']}@{origin['vcs_info']['commit_id']}"
+    url = origin.get("url", f"op-collector=={distribution.version}")
+    return str(urllib.parse.unquote(url.removeprefix("file://")))

@@ -1,0 +1,220 @@
+"""Drives the C++ observer for one client."""
+
+import contextvars
+import ctypes
+import functools
+import threading
+from ctypes import c_bool, c_char_p, c_int64, c_uint32, c_void_p
+from typing import Any, ClassVar
+
+import attrs
+
+from collector.client.frame import Frame, Scope
+from collector.client.recorder import Recorder
+from collector.client.rule import LaunchRule
+from collector.client.segment import NATIVE_LANE
+from collector.protocol.capture import CaptureOptions
+from collector.protocol.kinds import NONE
+from collector.pytorch.build import BuildError, observer_library
+from collector.pytorch.hooks import untraced
+
+# As in observer/labels.h and observer/stack.h.
+_KIND_BITS = {"op": 1, "range": 2, "communication": 4, "module": 8}
+_IN_RANGE, _IN_LAUNCH, _CAPTURED = 1, 2, 4
+_SCOPES = [
+    Scope(bool(bits & _IN_RANGE), bool(bits & _CAPTURED) if bits & _IN_LAUNCH else None)
+    for bits in range(8)
+]
+_SIGNATURES: dict[str, list[Any]] = {  # the result, and then the arguments
+    "install": [None, c_void_p],
+    "new_sink": [c_void_p, c_void_p, c_void_p, c_uint32, c_int64],
+    "use": [None, c_void_p],
+    "retire": [c_bool, c_void_p],
+    "set": [None, c_void_p, c_int64, c_uint32, c_bool],
+    "new_rule": [c_void_p, c_void_p, c_bool, c_bool, c_int64, c_int64, c_int64, c_bool],
+    "decide": [c_bool, c_void_p, c_bool],
+    "finish": [c_bool, c_void_p],
+    "enclosing": [c_int64, c_void_p],
+    "push": [c_int64, c_void_p, c_bool, c_int64, c_uint32],
+    "pop": [c_int64, c_void_p, c_int64, c_int64],
+    "module_function": [c_void_p, c_bool],
+    "name_module": [None, c_void_p, c_void_p, c_char_p, c_char_p, c_bool],
+    "forget_module": [None, c_void_p, c_void_p],
+    "set_in_module": [None, c_void_p, c_bool],
+    "new_id": [c_int64, c_void_p],
+    "outermost_ns": [c_int64, c_void_p],
+    "has_shed_shapes": [c_bool, c_void_p],
+}
+
+
+class NativeObserver:
+    """A `Bridge`. One is active at a time. Raises BuildError if there can be none."""
+
+    name = "native"
+    active: ClassVar["NativeObserver | None"] = None
+    _open: ClassVar[list["NativeObserver"]] = []
+    _retired: ClassVar[list["NativeObserver"]] = []  # their memory is kept while spans end in it
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self._library = library = _library()
+        self._memory = ctypes.c_char.from_buffer(recorder.segment.memory)
+        geometry = (ctypes.c_uint64 * 7)(*attrs.astuple(recorder.segment.geometry)[1:])
+        last_id = recorder.last_id + 1000  # other threads may be taking ids meanwhile
+        self._sink = library.new_sink(ctypes.byref(self._memory), geometry, NATIVE_LANE, last_id)
+        self.begin_module, self.end_module = library.begin_module, library.end_module
+        self._lock = threading.RLock()
+        self._open.append(self)
+        recorder.bridge = self
+        recorder.on_change.append(self._update)
+        recorder.configure(recorder.options)
+
+    def resume(self) -> None:
+        NativeObserver.active = self
+        self._update()
+
+    def suspend(self) -> None:
+        with self._lock:
+            NativeObserver.active = None
+            self._library.use(None)
+
+    def close(self) -> None:
+        self._open.remove(self)
+        self._retired[:] = [
+            each for each in (*self._retired, self) if not self._library.retire(each._sink)
+        ]
+
+    def _update(self) -> None:
+        recorder = self.recorder
+        with self._lock:
+            step, gate = recorder.step, recorder.gate
+            kinds = sum(bit for kind, bit in _KIND_BITS.items() if kind in recorder.kinds)
+            self._library.set(self._sink, step, kinds, gate.admits_launches(step))
+            if NativeObserver.active is self:
+                self._library.use(self._sink if kinds and gate.admits(step) else None)
+
+    def new_rule(self, options: CaptureOptions) -> LaunchRule:
+        pointer = self._library.new_rule(
+            self._sink,
+            options.selects_launches,
+            options.kernel_name is not None or options.range is not None,
+            options.launch_skip_before_match,
+            options.launch_skip,
+            NONE if options.launch_count is None else options.launch_count,
+            options.range is not None,
+        )
+        return _SharedRule(options, pointer)
+
+    def enclosing(self, innermost: Frame) -> Frame:
+        packed = self._library.enclosing(self._sink)
+        if packed < 0:
+            return innermost
+        frame = Frame()  # closed from the start, so that it is only ever a parent
+        frame.is_open, frame.parent, frame.child_ns = False, innermost, 0
+        frame.id, frame.scope = (packed >> 3) - 1, _SCOPES[packed & 7]
+        return frame
+
+    def push(self, kept_id: int | None, scope: Scope) -> int:
+        bits = scope.in_range + (0 if scope.captured is None else 2 + 4 * scope.captured)
+        token: int = self._library.push(self._sink, kept_id is None, kept_id or 0, bits)
+        return token
+
+    def pop(self, token: int, duration_ns: int) -> int:
+        child_ns: int = self._library.pop(self._sink, token, duration_ns)
+        return child_ns
+
+    def name_module(self, module: object, path: str) -> None:
+        """From now on `begin_module` and `end_module` record it, inside another module."""
+        texts = (each.encode(errors="backslashreplace") for each in (path, type(module).__name__))
+        self._library.name_module(
+            self._sink, id(module), *texts, path == self.recorder.options.range
+        )
+
+    @classmethod
+    def forget_module(cls, key: int) -> None:
+        for each in cls._open:
+            each._library.forget_module(each._sink, key)
+
+    def set_in_module(self, is_inside: bool) -> None:
+        self._library.set_in_module(self._sink, is_inside)
+
+    def new_id(self) -> int:
+        return int(self._library.new_id(self._sink))
+
+    def outermost_ns(self) -> int:
+        return int(self._library.outermost_ns(self._sink))
+
+    @property
+    def has_shed_shapes(self) -> bool:
+        return bool(self._library.has_shed_shapes(self._sink))
+
+
+class _SharedRule(LaunchRule):
+    """Operators that Python marks count together with torch's."""
+
+    def __init__(self, options: CaptureOptions, pointer: int) -> None:
+        super().__init__(options)
+        self._pointer = pointer
+
+    def decide(self, name: str, device: int, in_range: bool) -> bool:
+        wanted = (in_range or self.options.range is None) and self.options.matches(name)
+        return bool(_library().decide(self._pointer, wanted))
+
+    def finish(self) -> bool:
+        return bool(_library().finish(self._pointer))
+
+
+@untraced
+def _judge(raw: bytes) -> int:
+    if (observer := NativeObserver.active) is None:
+        return 0
+    options, name = observer.recorder.options, raw.decode(errors="replace")
+    return options.matches(name) | (name == options.range) << 1
+
+
+@untraced
+def _reach_launch_count() -> None:
+    if (observer := NativeObserver.active) is not None:
+        observer.recorder.reach_launch_count(can_raise=False)
+
+
+_CALLBACKS = (
+    ctypes.CFUNCTYPE(c_uint32, c_char_p)(_judge),
+    ctypes.CFUNCTYPE(None)(_reach_launch_count),
+)
+
+
+class _Library:
+    def __init__(self, path: str) -> None:
+        library = ctypes.PyDLL(path)  # keeps the GIL: these calls take less than passing it would
+        for name, (result, *arguments) in _SIGNATURES.items():
+            function = getattr(library, f"collector_{name}")
+            function.restype, function.argtypes = result, arguments
+            setattr(self, name, function)
+
+
+@functools.cache
+def _library() -> Any:
+    path = observer_library()
+    try:
+        library: Any = _Library(str(path))
+    except (OSError, AttributeError) as error:
+        raise BuildError(f"the observer does not load ({error}). Remove {path}") from None
+    thread_state = ctypes.pythonapi["PyGILState_GetThisThreadState"]
+    functions = (*_CALLBACKS, thread_state, ctypes.pythonapi["PyBool_FromLong"])
+    pointers: Any = (ctypes.cast(each, c_void_p).value for each in functions)
+    library.install((c_int64 * 5)(*pointers, _context_offset(thread_state)))
+    built_in = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_void_p, c_void_p)(
+        ("PyCFunction_NewEx", ctypes.pythonapi)
+    )
+    library.begin_module = built_in(library.module_function(True), None, None)
+    library.end_module = built_in(library.module_function(False), None, None)
+    return library
+
+
+def _context_offset(thread_state: Any) -> int:
+    """Where this Python keeps a thread's context. Its headers may not be installed, so we look."""
+    thread_state.restype = ctypes.POINTER(ctypes.c_size_t * 32)
+    context = contextvars.Context()
+    words = context.run(lambda: list(thread_state().contents))
+    return 8 * words.index(id(context)) if id(context) in words else NONE

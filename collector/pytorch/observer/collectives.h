@@ -1,0 +1,98 @@
+// A collective's size, group and sequence number.
+//
+// They are known at the `c10d::` operator that enqueues it. The backend's own span, such as
+// `gloo:all_reduce`, may start later on another thread, and is matched to it by its tensors.
+#pragma once
+
+#ifdef COLLECTOR_DISTRIBUTED
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#endif
+
+#include <algorithm>
+#include <deque>
+#include <mutex>
+#include <vector>
+
+#include "inputs.h"
+
+namespace collector {
+
+class Collectives {
+  public:
+    // Each returns the span's attributes as JSON, or nothing.
+    std::string enqueue(const char* name, Inputs inputs) {
+        Pending pending;
+        size_t size_bytes = 0;
+        for (const auto& input : inputs) {
+            // The larger side, as an all-gather's output is, is what has to arrive.
+            size_bytes = std::max(size_bytes, gather(input, pending.tensors));
+            if (pending.json.empty()) pending.json = describe_group(name, input);
+        }
+        if (pending.json.empty()) return "";
+        if (std::strstr(name, "barrier")) size_bytes = 0, pending.tensors.clear();
+        pending.json += ", \"size_bytes\": " + std::to_string(size_bytes) + "}";
+        const std::lock_guard lock(mutex_);
+        if (pending_.size() >= kMaxPending) pending_.pop_front();
+        return pending_.emplace_back(std::move(pending)).json;
+    }
+
+    std::string start(Inputs inputs) {
+        std::vector<const void*> own;
+        for (const auto& input : inputs) gather(input, own);
+        const std::lock_guard lock(mutex_);
+        const auto found = std::find_if(pending_.begin(), pending_.end(), [&](const Pending& each) {
+            const auto& theirs = each.tensors;
+            if (own.empty()) return theirs.empty();
+            return std::find(theirs.begin(), theirs.end(), own[0]) != theirs.end();
+        });
+        if (found == pending_.end()) return "";
+        std::string json = std::move(found->json);
+        pending_.erase(found);
+        return json;
+    }
+
+  private:
+    static constexpr size_t kMaxPending = 1024;
+
+    struct Pending {
+        std::vector<const void*> tensors;  // their storages, which views share
+        std::string json;
+    };
+
+    static size_t gather(const c10::IValue& input, std::vector<const void*>& tensors) {
+        size_t size_bytes = 0;
+        if (input.isList()) {
+            for (const auto& each : input.toListRef()) size_bytes += gather(each, tensors);
+        } else if (input.isTensor() && input.toTensor().defined()) {
+            const c10::TensorImpl* tensor = input.unsafeToTensorImpl();
+            tensors.push_back(tensor->unsafe_storage().unsafeGetStorageImpl());
+            size_bytes = tensor->dtype().itemsize();
+            for (const int64_t size : shape_of(tensor)) size_bytes *= size;
+        }
+        return size_bytes;
+    }
+
+    static std::string describe_group([[maybe_unused]] const char* name,
+                                      [[maybe_unused]] const c10::IValue& input) {
+        std::string json;
+#ifdef COLLECTOR_DISTRIBUTED
+        if (!input.isCustomClass()) return json;
+        try {
+            const auto group = input.toCustomClass<c10d::ProcessGroup>();
+            std::string text = group->getGroupName();
+            std::replace_if(
+                text.begin(), text.end(), [](char c) { return c < ' ' || c == '"' || c == '\\'; }, '_');
+            json = "{\"group\": \"" + text + "\", \"group_size\": " + std::to_string(group->getSize());
+            if (!std::strstr(name, "send") && !std::strstr(name, "recv"))
+                json += ", \"seq\": " + std::to_string(group->getSequenceNumberForGroup() + 1);
+        } catch (const std::exception&) {  // another class, or a backend that does not count
+        }
+#endif
+        return json;
+    }
+
+    std::mutex mutex_;
+    std::deque<Pending> pending_;
+};
+
+}  // namespace collector

@@ -1,0 +1,88 @@
+// An operator's input shapes and dtypes: as a hash for every call, and as text for a new label.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <cstring>
+#include <string>
+
+namespace collector {
+
+using Inputs = c10::ArrayRef<const c10::IValue>;
+
+constexpr size_t kMaxListed = 30;  // tensors of a list; a `_foreach_` call has thousands
+
+inline uint64_t mix(uint64_t hash, uint64_t value) {
+    const __uint128_t product = static_cast<__uint128_t>(hash ^ value) * 0x9e3779b97f4a7c15;
+    return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
+}
+
+inline uint64_t hash_text(uint64_t hash, const char* text) {
+    size_t left = std::strlen(text);
+    uint64_t word = 0;
+    for (; left >= 8; left -= 8, text += 8) {
+        std::memcpy(&word, text, 8);
+        hash = mix(hash, word);
+    }
+    for (word = left; left; left--) word = word << 8 | static_cast<unsigned char>(text[left - 1]);
+    return mix(hash, word);
+}
+
+// Empty where asking would throw or call into Python: nested, symbolic and subclass tensors.
+inline c10::IntArrayRef shape_of(const c10::TensorImpl* tensor) {
+    if (tensor->has_symbolic_sizes_strides() || tensor->is_nested()) return {};
+    return tensor->sizes_default();
+}
+
+inline c10::ArrayRef<c10::IValue> listed(const c10::IValue& input) {
+    if (!input.isList()) return {};
+    const auto list = input.toListRef();
+    if (list.empty() || !list[0].isTensor()) return {};  // `isTensorList` costs a dynamic cast
+    return list.slice(0, std::min(list.size(), kMaxListed));
+}
+
+inline uint64_t hash_tensor(uint64_t hash, const c10::TensorImpl* tensor) {
+    const caffe2::TypeMeta dtype = tensor->dtype();
+    uint16_t index;
+    std::memcpy(&index, &dtype, sizeof index);  // its name would cost a call and a cache miss
+    hash = mix(hash, (uint64_t{index} + 1) << 48);
+    for (const int64_t size : shape_of(tensor)) hash = mix(hash, size + 4);
+    return hash;
+}
+
+inline uint64_t hash_input(uint64_t hash, const c10::IValue& input) {
+    if (input.isTensor()) return hash_tensor(hash, input.unsafeToTensorImpl());
+    for (const auto& each : listed(input)) {
+        if (each.isTensor()) hash = hash_tensor(hash, each.unsafeToTensorImpl());
+    }
+    return mix(hash, input.isList() ? 1 : input.isScalar() ? 2 : 3);
+}
+
+inline std::string shape_text(const c10::IValue& input) {
+    std::string text;
+    if (input.isTensor()) {
+        for (const int64_t size : shape_of(input.unsafeToTensorImpl()))
+            text += std::to_string(size) + ',';
+    }
+    for (const auto& each : listed(input)) text += '[' + shape_text(each) + "],";
+    if (!text.empty()) text.pop_back();
+    return text;
+}
+
+// In Kineto's words, so that a live run and an imported trace agree.
+inline std::string dtype_text(const c10::IValue& input) {
+    if (input.isTensor())
+        return input.toTensor().defined() ? std::string(input.toTensor().dtype().name()) : "";
+    if (input.isTensorList()) return "TensorList";
+    if (input.isIntList() || input.isDoubleList() || input.isBoolList()) return "ScalarList";
+    return input.isScalar() ? "Scalar" : "";
+}
+
+// One text for each input, joined by `;`. Empty if they all are.
+inline std::string describe(Inputs inputs, std::string (*text_of)(const c10::IValue&)) {
+    std::string text;
+    for (const auto& input : inputs) text += text_of(input) + ';';
+    return text.size() == inputs.size() ? "" : text.substr(0, text.size() - 1);
+}
+
+}  // namespace collector

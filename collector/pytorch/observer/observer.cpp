@@ -1,0 +1,166 @@
+// A RecordFunction observer that writes every operator straight into the client's ring.
+// collector/pytorch/build.py compiles it against the job's own torch, and native.py drives it.
+#include <pthread.h>
+
+#include "span.h"
+
+namespace collector {
+namespace {
+
+// Torch calls these two for every operator and range, on any thread, with or without the GIL.
+std::unique_ptr<at::ObserverContext> start(const at::RecordFunction& function) {
+    std::unique_ptr<Span> span = Span::make(function.scope() != at::RecordScope::USER_SCOPE);
+    if (!span) return nullptr;
+    Sink& sink = *span->sink;
+    Thread& thread = this_thread(&sink);
+    Rule* const rule = sink.rule.load(std::memory_order_acquire);
+    const Known known = look_up(sink, thread, function, rule);
+    span->open(thread, known, rule, !function.isAsync());
+    if (known.label.enqueues || known.label.kind == kCommunication) {
+        const std::string json = known.label.enqueues
+                                     ? sink.collectives.enqueue(function.name(), function.inputs())
+                                     : sink.collectives.start(function.inputs());
+        if (span->is_kept && !json.empty())
+            collector_write_attributes(&sink.lane, span->record.id, json.c_str());
+    }
+    return span;
+}
+
+void end(const at::RecordFunction&, at::ObserverContext* context) {
+    if (context) static_cast<Span*>(context)->close();
+}
+
+// Python calls these two as built-in functions around each module inside another. Between two
+// modules the caches go cold, and a span in Python code would then take 25 microseconds.
+void* begin_module(void*, void* module) {
+    Sink* const sink = current.load(relaxed);
+    if (!sink || !own_thread || own_thread->sink != sink || !own_thread->in_module)
+        return python.boolean(false);
+    const auto found = sink->modules.find(module);
+    std::unique_ptr<Span> span = found == sink->modules.end() ? nullptr : Span::make(true);
+    if (!span) return python.boolean(false);
+    span->open(*own_thread, found->second, sink->rule.load(std::memory_order_acquire), true);
+    own_thread->modules.emplace_back(module, std::move(span));
+    return python.boolean(true);
+}
+
+void* end_module(void*, void* module) {
+    auto& modules = own_thread->modules;
+    for (size_t at = modules.size(); at--;) {
+        if (modules[at].first == module) {
+            static_cast<Span&>(*modules[at].second).close();
+            modules.erase(modules.begin() + at);
+            break;
+        }
+    }
+    return python.boolean(true);
+}
+
+// A forked child must not write to its parent's ring, or wait for a lock that nobody will release.
+void leave_parent() {
+    if (Sink* sink = current.exchange(nullptr)) sink->is_inherited = true;
+    pool = new Pool;
+}
+
+at::CallbackHandle handle = 0;
+bool is_enabled = true;
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// Python calls these with the GIL held.
+
+void collector_install(const Python* callbacks) {
+    python = *callbacks;
+    pthread_atfork(nullptr, nullptr, leave_parent);
+    // Torch copies each scope's list for every backward node. The other scopes are mobile's.
+    using S = at::RecordScope;
+    handle = at::addGlobalCallback(at::RecordFunctionCallback(start, end).needsInputs(true).scopes(
+        {S::FUNCTION, S::BACKWARD_FUNCTION, S::TORCHSCRIPT_FUNCTION, S::USER_SCOPE}));
+}
+
+Sink* collector_new_sink(void* memory, const collector_geometry* geometry, uint32_t lane,
+                         int64_t last_id) {
+    return new Sink(memory, geometry, lane, last_id);
+}
+
+// Where operators go from now on. With none, torch does not call the observer at all.
+void collector_use(Sink* sink) {
+    current = sink;
+    if (is_enabled != (sink != nullptr)) {
+        is_enabled = sink;
+        is_enabled ? at::reenableCallback(handle) : at::disableCallback(handle);
+    }
+}
+
+// For a sink that is not in use. Returns whether its memory may be unmapped.
+bool collector_retire(Sink* sink) {
+    if (sink->users) return false;
+    sink->labels.forget();
+    return true;
+}
+
+void collector_set(Sink* sink, int64_t step, uint32_t kinds, bool counts_launches) {
+    sink->step = step, sink->kinds = kinds, sink->counts_launches = counts_launches;
+}
+
+Rule* collector_new_rule(Sink* sink, bool selects, bool asks_python, int64_t skip_before_match,
+                         int64_t skip, int64_t count, bool needs_range) {
+    sink->asks_python = asks_python;
+    sink->modules.clear();
+    return sink->rule = selects ? new Rule(skip_before_match, skip, count, needs_range) : nullptr;
+}
+
+bool collector_decide(Rule* rule, bool wanted) { return rule->decide(wanted); }
+
+bool collector_finish(Rule* rule) { return rule->finish(); }
+
+// The innermost span if it is native, as (id + 1) << 3 | scope, else -1.
+int64_t collector_enclosing(Sink* sink) {
+    const Frame* frame = this_thread(sink).stack.innermost(current_task());
+    return frame && !frame->is_python ? (frame->id + 1) << 3 | frame->scope : -1;
+}
+
+int64_t collector_push(Sink* sink, bool is_kept, int64_t ancestor, uint32_t scope) {
+    const int64_t token = this_thread(sink).new_id();
+    const int64_t id = is_kept ? token : ancestor;
+    this_thread(sink).stack.push({token, id, 0, current_task(), scope, true, false});
+    return token;
+}
+
+int64_t collector_pop(Sink* sink, int64_t token, int64_t duration_ns) {
+    return this_thread(sink).stack.pop(token, duration_ns);
+}
+
+// A PyMethodDef, with METH_O.
+const void* collector_module_function(bool begins) {
+    static const struct {
+        const char* name;
+        void* (*function)(void*, void*);
+        int flags;
+        const char* doc;
+    } definitions[] = {{"end_module", end_module, 8, ""}, {"begin_module", begin_module, 8, ""}};
+    return &definitions[begins];
+}
+
+void collector_name_module(Sink* sink, void* module, const char* path, const char* type,
+                           bool is_the_range) {
+    const uint32_t verdict = is_the_range ? kIsTheRange : Verdict{};
+    sink->modules[module] = {sink->labels.find_module(path, type), verdict};
+}
+
+void collector_forget_module(Sink* sink, void* module) { sink->modules.erase(module); }
+
+void collector_set_in_module(Sink* sink, bool is_inside) { this_thread(sink).in_module = is_inside; }
+
+int64_t collector_new_id(Sink* sink) { return this_thread(sink).new_id(); }
+
+int64_t collector_outermost_ns(Sink* sink) { return this_thread(sink).stack.outermost_ns; }
+
+bool collector_has_shed_shapes(Sink* sink) { return sink->labels.has_shed_shapes; }
+}
+#pragma GCC visibility pop
+
+}  // namespace collector

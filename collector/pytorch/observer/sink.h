@@ -1,0 +1,140 @@
+// The observer's state: the client that it writes for, and what each thread keeps.
+#pragma once
+
+#include <ATen/record_function.h>
+
+#include <array>
+
+#include "collectives.h"
+#include "labels.h"
+#include "ring.h"
+#include "rule.h"
+#include "stack.h"
+
+namespace collector {
+
+constexpr auto relaxed = std::memory_order_relaxed;
+
+// Bits of what Python says about a name under the rule.
+enum Verdict : uint32_t { kMatches = 1, kIsTheRange = 2 };
+
+// Given as pointers, so that building needs no Python headers.
+inline struct Python {
+    uint32_t (*judge)(const char* name);
+    void (*reach_launch_count)();
+    char* (*thread_state)();
+    void* (*boolean)(long);
+    int64_t context_offset;  // in the thread state, or -1
+} python;
+
+struct Known {
+    Label label;
+    uint32_t verdict;
+};
+
+// One client's lane. It is never freed, as a span may end at any time; only its memory may go.
+struct Sink {
+    Sink(void* memory, const collector_geometry* geometry, uint32_t index, int64_t last_id)
+        : last_id(last_id),
+          labels((collector_lane_init(&lane, memory, geometry, index), &lane), geometry->lanes, index) {}
+
+    std::atomic<int64_t> last_id, step{-1}, users{0};
+    std::atomic<uint32_t> kinds{0};
+    std::atomic<bool> counts_launches{true}, asks_python{false}, is_inherited{false};
+    std::atomic<Rule*> rule{nullptr};
+    collector_lane lane;
+    Labels labels;
+    Collectives collectives;
+    std::unordered_map<const void*, Known> modules;  // guarded by the GIL
+    std::mutex mutex;
+    std::unordered_map<uint64_t, uint32_t> verdicts;
+};
+
+inline std::atomic<Sink*> current{nullptr};
+
+struct Cached {
+    uint64_t key;
+    Known known;
+};
+
+// It takes ids by the block and keeps its open slots: atomic updates are most of a span's cost.
+struct Thread {
+    int64_t new_id() {
+        if (last_id == end_id) end_id = (last_id = sink->last_id.fetch_add(256, relaxed)) + 256;
+        return ++last_id;
+    }
+
+    Sink* sink = nullptr;
+    bool in_module = false;
+    int64_t last_id = 0, end_id = 0;
+    std::array<collector_record*, 16> slots{};  // by depth
+    Stack stack;
+    std::vector<void*> spare_spans;
+    std::vector<std::pair<const void*, std::unique_ptr<at::ObserverContext>>> modules;
+    std::array<std::array<Cached, 2>, 2048> cache{};
+};
+
+// Threads are reused and never freed: a span that ends elsewhere still points to its own.
+inline struct Pool {
+    std::mutex mutex;
+    std::vector<Thread*> idle;
+}* pool = new Pool;
+
+inline thread_local Thread* own_thread = nullptr;
+
+inline Thread& this_thread(Sink* sink) {
+    if (!own_thread) {
+        thread_local struct Lease {
+            ~Lease() {
+                const std::lock_guard lock(pool->mutex);
+                pool->idle.push_back(std::exchange(own_thread, nullptr));
+            }
+        } lease;
+        const std::lock_guard lock(pool->mutex);
+        if (pool->idle.empty()) pool->idle.push_back(new Thread);
+        own_thread = pool->idle.back();
+        own_thread->stack.reset();
+        pool->idle.pop_back();
+    }
+    Thread& thread = *own_thread;
+    if (thread.sink != sink) {
+        thread.sink = sink, thread.in_module = false, thread.slots = {};
+        thread.last_id = thread.end_id = 0;
+        thread.stack.reset();
+    }
+    return thread;
+}
+
+// Only this thread changes its context, so it can be read without the GIL.
+inline const void* current_task() {
+    const char* state = python.context_offset < 0 ? nullptr : python.thread_state();
+    return state ? *reinterpret_cast<void* const*>(state + python.context_offset) : nullptr;
+}
+
+inline uint32_t verdict_on(Sink& sink, const char* name, uint64_t key) {
+    if (!sink.asks_python) return kMatches;
+    std::unique_lock lock(sink.mutex);
+    if (const auto found = sink.verdicts.find(key); found != sink.verdicts.end()) return found->second;
+    lock.unlock();  // Python needs the GIL, whose holder may want this lock
+    const uint32_t verdict = python.judge(name);
+    lock.lock();
+    if (sink.verdicts.size() >= 100'000) sink.verdicts.clear();
+    return sink.verdicts[key] = verdict;
+}
+
+inline Known look_up(Sink& sink, Thread& thread, const at::RecordFunction& function, const Rule* rule) {
+    const Inputs inputs = function.inputs();
+    const uint64_t name_key = hash_text(static_cast<uint64_t>(function.scope()) + 1, function.name());
+    uint64_t key = name_key;
+    for (const auto& input : inputs) key = hash_input(key, input);
+    const uint64_t era = reinterpret_cast<uintptr_t>(rule) * 31 + reinterpret_cast<uintptr_t>(&sink);
+    const uint64_t cache_key = mix(key, era);
+    auto& [newer, older] = thread.cache[cache_key % thread.cache.size()];
+    if (newer.key == cache_key) return newer.known;
+    if (older.key == cache_key) return older.known;
+    const uint32_t verdict = verdict_on(sink, function.name(), mix(name_key, era));
+    older = std::exchange(newer, {cache_key, {sink.labels.find(function, inputs, key, name_key), verdict}});
+    return newer.known;
+}
+
+}  // namespace collector

@@ -1,0 +1,123 @@
+// One native span, from its start to its record.
+#pragma once
+
+#include <time.h>
+
+#include "sink.h"
+
+namespace collector {
+
+inline int64_t now_ns() {
+    timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1'000'000'000LL + time.tv_nsec;
+}
+
+struct Span final : at::ObserverContext {
+    // Null if nothing is being recorded. A call, unlike a range, ends before what encloses it.
+    static std::unique_ptr<Span> make(bool is_call) {
+        Sink* const sink = current.load();
+        if (!sink) return nullptr;
+        const Thread* const thread = own_thread;
+        const bool is_covered =
+            is_call && thread && thread->sink == sink && thread->stack.is_in_operator();
+        auto span = std::make_unique<Span>(sink, !is_covered);
+        if (current.load() != sink) return nullptr;  // it was retired before it counted this user
+        return span;
+    }
+
+    Span(Sink* sink, bool is_user) : sink(sink), is_user_(is_user) {
+        if (is_user) sink->users++;
+    }
+
+    ~Span() override {
+        if (is_user_) sink->users--;
+    }
+
+    static void* operator new(size_t size) {
+        Thread* const thread = own_thread;
+        if (!thread || thread->spare_spans.empty()) return ::operator new(size);
+        void* const spare = thread->spare_spans.back();
+        thread->spare_spans.pop_back();
+        return spare;
+    }
+
+    static void operator delete(void* span) {
+        Thread* const thread = own_thread;
+        if (!thread || thread->spare_spans.size() >= 64) return ::operator delete(span);
+        thread->spare_spans.push_back(span);
+    }
+
+    // An async span, which does not nest, has a parent but no children.
+    void open(Thread& thread, const Known& known, Rule* rule, bool nests) {
+        const Kind kind = known.label.kind;
+        const void* const task = thread.stack.is_in_operator() ? nullptr : current_task();
+        const Frame* const parent = thread.stack.innermost(task);
+        uint32_t scope = parent ? parent->scope : 0;
+        is_kept = (!rule || choose(*rule, known, scope)) && kind & sink->kinds.load(relaxed);
+        token_ = thread.new_id();
+        record.parent = parent ? parent->id : -1;
+        record.id = is_kept ? token_ : record.parent;
+        record.step = sink->step.load(relaxed);
+        record.label = known.label.id | COLLECTOR_DECIDED | (scope & kInRange ? COLLECTOR_IN_RANGE : 0);
+        record.thread = thread.stack.thread;
+        if (nests) {
+            thread_ = &thread;
+            thread.stack.push({token_, record.id, 0, task, scope, false, kind != kRange});
+        }
+        record.start_ns = now_ns();
+        if (is_kept) {
+            const size_t depth = thread.stack.depth();
+            // Taken from the thread while in use, as spans need not end in order.
+            if (depth < thread.slots.size()) slot_ = std::exchange(*(home_ = &thread.slots[depth]), nullptr);
+            if (!slot_) slot_ = collector_take_slot(&sink->lane, record.thread * 32ULL + depth);
+            collector_open_span(slot_, &record);
+        } else {
+            collector_count(&sink->lane, COLLECTOR_SPANS_FILTERED);
+        }
+    }
+
+    void close() {
+        if (sink->is_inherited.load(relaxed)) return;
+        record.end_ns = now_ns();
+        if (thread_ && thread_ != own_thread) {
+            thread_->stack.pop_later(token_);
+        } else if (thread_ && thread_->sink == sink) {
+            record.child_ns = thread_->stack.pop(token_, record.end_ns - record.start_ns);
+        }
+        if (is_kept) collector_write_span(&sink->lane, &record);
+        collector_close_span(slot_);
+        if (thread_ && thread_ == own_thread && thread_->sink == sink && home_ && !*home_) {
+            *home_ = slot_;
+        } else {
+            collector_free_slot(slot_);
+        }
+        if (counted_by_ && counted_by_->finish() && counted_by_ == sink->rule && sink == current)
+            python.reach_launch_count();
+    }
+
+    Sink* const sink;
+    bool is_kept = false;
+    collector_record record{};
+
+  private:
+    // Applies the rule. Returns whether it chooses the span, and changes the scope for those inside.
+    bool choose(Rule& rule, const Known& known, uint32_t& scope) {
+        if (known.label.kind != kOperator) {
+            if (known.label.kind != kCommunication && known.verdict & kIsTheRange) scope |= kInRange;
+            return true;
+        }
+        const bool wanted = known.verdict & kMatches && (scope & kInRange || !rule.needs_range);
+        if (sink->counts_launches.load(relaxed) && rule.decide(wanted)) counted_by_ = &rule;
+        scope = (scope & kInRange) | kInLaunch | (counted_by_ ? kCaptured : Scope{});
+        return counted_by_;
+    }
+
+    const bool is_user_;
+    Thread* thread_ = nullptr;  // whose stack it is on, if any
+    Rule* counted_by_ = nullptr;
+    collector_record *slot_ = nullptr, **home_ = nullptr;
+    int64_t token_ = 0;
+};
+
+}  // namespace collector

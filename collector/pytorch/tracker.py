@@ -1,0 +1,152 @@
+"""Follows a job's structure for one client: modules, steps, backward passes and waits."""
+
+import collections
+import functools
+import threading
+from collections.abc import Iterable
+from time import monotonic_ns
+
+from collector.client.frame import Frame
+from collector.client.recorder import Recorder
+from collector.protocol.kinds import NONE
+from collector.protocol.packets import Note
+from collector.pytorch.device_windows import DeviceWindows
+from collector.pytorch.dispatch import DispatchObserver
+from collector.pytorch.hooks import Leave
+from collector.pytorch.memory import MemorySampler
+from collector.pytorch.modules import ModuleSpans
+from collector.pytorch.native import NativeObserver
+from collector.pytorch.step_finder import StepFinder
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.in_update = False
+        self.optimizers: list[object] = []  # that are stepping, or have inside the one that is
+        self.spans: dict[str, Frame] = {}  # that one callback begins and another ends
+
+
+class Tracker:
+    """`patches.py` calls its methods. Each returns what to call when torch's function returns."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        observer: NativeObserver | DispatchObserver,
+        optimizers: Iterable[object],
+    ) -> None:
+        self.recorder = recorder
+        self.observer = observer
+        self.steps = StepFinder(recorder, observer, optimizers)
+        self.windows = DeviceWindows(recorder)
+        self._marks: collections.deque[tuple[int, int, str]] = collections.deque()
+        self._marks_lock = threading.Lock()
+        self._memory = MemorySampler(recorder, self._send_marks)
+        self._thread = _Thread()
+        self._forward_step = NONE
+        self._modules = ModuleSpans(recorder, observer, self)
+        self._is_active = False
+        recorder.on_change.append(self._switch_modules)
+        recorder.add_row("facts", name="hook", value=observer.name)
+
+    def close(self) -> None:
+        self.windows.close()
+        self._memory.close()
+        if self.observer.has_shed_shapes:
+            self.recorder.send(Note(text="shapes varied too much; later new ones were left out."))
+        self.observer.close()
+
+    def resume(self) -> None:
+        self._is_active = True
+        self._switch_modules()
+        self.observer.resume()
+
+    def suspend(self) -> None:
+        self._is_active = False
+        self.windows.close()
+        self._modules.switch(on=False)
+        self.observer.suspend()
+
+    def _switch_modules(self) -> None:
+        if self._is_active:
+            recorder = self.recorder
+            has_work = self.steps.is_waiting or self.windows.is_open
+            self._modules.switch(on=has_work or recorder.gate.admits(recorder.step))
+
+    def add_optimizer(self, optimizer: object) -> None:
+        self.steps.cycle.add(optimizer)
+        self._switch_modules()
+
+    def before_call(self) -> None:
+        self.steps.notice_work()
+        self.windows.before_call()
+        if self._forward_step != self.recorder.step:
+            self._forward_step = self.recorder.step
+            self._mark("forward_start")
+
+    def after_call(self) -> None:
+        self.windows.after_call()
+        self._switch_modules()
+
+    def backward(self) -> Leave | None:
+        self.steps.notice_work()
+        end_span = self.range("backward")
+
+        def leave() -> None:
+            if end_span is not None:
+                end_span()
+            self._mark("backward_end")
+
+        return leave
+
+    def data(self) -> Leave | None:
+        self.steps.notice_work()
+        return self.range("DataLoader.__iter__")
+
+    def range(self, name: str) -> Leave | None:
+        recorder = self.recorder
+        frame = recorder.begin(name, "range") if recorder.gate.admits(recorder.step) else None
+        return None if frame is None else functools.partial(self._end, frame)
+
+    def begin(self, name: str, *, is_leaf: bool = False) -> None:
+        recorder = self.recorder
+        if recorder.gate.admits(recorder.step) and (
+            frame := recorder.begin(name, "range", is_leaf=is_leaf)
+        ):
+            self._thread.spans[name] = frame
+
+    def end(self, name: str) -> None:
+        if frame := self._thread.spans.pop(name, None):
+            self._end(frame)
+
+    def update(self, optimizer: object) -> Leave | None:
+        """An optimizer steps, or a gradient scaler skips its step. Only the outermost counts."""
+        optimizers = self._thread.optimizers
+        if not any(each is optimizer for each in optimizers):
+            optimizers.append(optimizer)
+        if self._thread.in_update:
+            return None
+        self._thread.in_update = True
+        self.steps.notice_work()
+
+        def leave() -> None:
+            self._thread.in_update, self._thread.optimizers = False, []
+            self.steps.notice_update(optimizers)
+
+        return leave
+
+    def _end(self, frame: Frame) -> None:
+        self.recorder.end(frame, monotonic_ns())
+
+    def _mark(self, name: str) -> None:
+        step = self.recorder.step
+        if step != NONE and self.recorder.gate.admits(step):
+            self._marks.append((monotonic_ns(), step, name))
+
+    def _send_marks(self) -> None:
+        """With each memory sample: a packet for each mark would add half a percent to a step."""
+        with self._marks_lock:
+            marks = [self._marks.popleft() for _ in range(len(self._marks))]
+        if marks:
+            time_ns, step, name = map(list, zip(*marks, strict=True))
+            self.recorder.add_rows("marks", time_ns=time_ns, step=step, name=name)
