@@ -16,7 +16,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.bench
+bench: .venv/.bench .venv/.hta
 	$(BIN)/python -m tests.benchmarks $(ONLY)
 
 $(BIN)/python:
@@ -28,4 +28,9 @@ $(BIN)/python:
 
 .venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+.venv/.hta: | $(BIN)/python
+	$(PYTHON) -m venv .venv/hta
+	.venv/hta/bin/python -m pip install --quiet HolisticTraceAnalysis==0.5.0
 	touch $@

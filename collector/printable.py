@@ -1,4 +1,4 @@
-"""Users' text, made safe for a terminal."""
+"""Users' text, made safe for a terminal or a spreadsheet."""
 
 import re
 
@@ -8,3 +8,8 @@ _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff
 
 def printable(text: str) -> str:
     return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def spreadsheet_text(text: str) -> str:
+    """Also safe in a spreadsheet, which would run some texts as formulas."""
+    return printable(f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text)

@@ -166,3 +166,13 @@ def script(code, name="job.py"):
     """Writes a job into the current folder, and returns its command line."""
     Path(name).write_text(textwrap.dedent(code))
     return [sys.executable, name]
+
+
+def imported(*paths, **capture):
+    """Traces as a run, by the code of `collector import` but in this process."""
+    import collector
+    from collector.cli.destination import Request
+    from collector.cli.importing import import_traces
+
+    request = Request(stem="trace", capture=capture)
+    return collector.open_run(import_traces(tuple(map(Path, paths)), request))

@@ -1,5 +1,6 @@
 """The types of the tables' cells."""
 
+import decimal
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,10 @@ def from_rows(columns: Mapping[str, pa.DataType], rows: Iterable[Sequence[Any]])
 
 def microseconds(nanoseconds: float) -> float:
     return round(nanoseconds) / 1000
+
+
+def instant(nanoseconds: int | None) -> decimal.Decimal | None:
+    return None if nanoseconds is None else decimal.Decimal(nanoseconds).scaleb(-3)
 
 
 def instants(nanoseconds: NDArray[Any], missing: NDArray[np.bool_] | None = None) -> pa.Array:
@@ -42,3 +47,11 @@ def texts_at(texts: pa.Array, rows: NDArray[Any]) -> pa.ChunkedArray:
     return pa.chunked_array(
         [texts.take(rows[at : at + piece]) for at in range(0, len(rows), piece)], TEXT
     )
+
+
+def duration(nanoseconds: float) -> str:
+    for unit, size in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):
+        if abs(nanoseconds) >= size:
+            value = nanoseconds / size
+            return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
+    return f"{nanoseconds:.0f} ns"

@@ -58,6 +58,10 @@ class Labels:
         found: Mask = pc.is_in(self[field], pa.array(values)).to_numpy(zero_copy_only=False)
         return found
 
+    def matching(self, pattern: str, field: str = "name") -> Mask:
+        """By a regular expression, which may match anywhere."""
+        return numbers(pc.match_substring_regex(self[field], pattern), False)
+
     def first_of(self, *fields: str) -> pa.Array:
         """For each label, the first of these fields that it has."""
         return pc.coalesce(*map(self.__getitem__, fields))
@@ -80,12 +84,12 @@ class Dataset:
             raise InputError("two of the sources hold the same process. Give each run once.")
         is_chosen = within(self.selection.ranks, np.array([record.rank for record in everyone]))
         self.clients: list[ClientRecord] = list(itertools.compress(everyone, is_chosen))
-        self._lock = threading.RLock()
+        self._locks: dict[object, threading.Lock] = {}
         self._shared: dict[object, Any] = {}
 
     def once(self, compute: Callable[["Dataset"], Any]) -> Any:
         """`compute(self)`, worked out once however many tables ask."""
-        with self._lock:
+        with self._locks.setdefault(compute, threading.Lock()):
             if compute not in self._shared:
                 self._shared[compute] = compute(self)
             return self._shared[compute]
@@ -140,7 +144,9 @@ class Dataset:
         )
 
     def table(self, name: str) -> pa.Table:
-        """A stored table, whole. Rows of clients are narrowed like spans, and gain a `rank`."""
+        """A stored table, whole. Rows of clients are narrowed like spans, and gain a `rank`
+        and a `process`, their row of `clients`.
+        """
         tables = [
             each.table(name)
             for each in self.folders
@@ -156,7 +162,8 @@ class Dataset:
         if "time_ns" in chunk:
             at = table.column_names.index("time_ns")
             table = table.set_column(at, "time_ns", pa.array(chunk["time_ns"]))
-        return table.append_column("rank", pa.array(chunk["rank"])).filter(keep)
+        table = table.append_column("rank", pa.array(chunk["rank"]))
+        return table.append_column("process", pa.array(chunk["client"])).filter(keep)
 
     def _place(self, table: pa.Table, chunk: Columns, time: str) -> Mask:
         """Adds each row's client and rank, and moves its time to the epoch. Says if it is kept."""
@@ -189,6 +196,18 @@ class Dataset:
         """Whether the run has any, chosen or not: narrowing never changes a table's kind."""
         return bool(self.once(_has_device_tasks))
 
+    @property
+    def has_device_collectives(self) -> bool:
+        return bool(self.once(_has_device_collectives))
+
+    def with_following_steps(self) -> "Dataset":
+        """The same, with the step after each chosen one."""
+        steps = self.selection.steps
+        if steps is None:
+            return self
+        wider = tuple((first, last + 1) for first, last in steps)
+        return Dataset(self.folders, attrs.evolve(self.selection, steps=wider))
+
 
 def _labels(dataset: Dataset) -> Labels:
     return Labels(dataset.table("labels"))
@@ -200,8 +219,12 @@ def _first_ns(dataset: Dataset) -> int:
 
 
 def _has_device_tasks(dataset: Dataset) -> bool:
-    kinds = dataset.labels.is_kind(*DEVICE_KINDS)
-    return next(Dataset(dataset.folders).spans([], kinds), None) is not None
+    return bool(dataset.labels.is_kind(*DEVICE_KINDS).any()) or dataset.has_device_collectives
+
+
+def _has_device_collectives(dataset: Dataset) -> bool:
+    chunks = Dataset(dataset.folders).spans(["device"], dataset.labels.is_kind("communication"))
+    return any((chunk["device"] != NONE).any() for chunk in chunks)
 
 
 def numbers(column: pa.Array | pa.ChunkedArray, missing: Any = NONE) -> NDArray[Any]:
@@ -223,6 +246,19 @@ def within(intervals: Intervals | None, values: NDArray[Any]) -> Mask:
 
 def pick(chunk: Columns, rows: NDArray[Any]) -> Columns:
     return {name: column[rows] for name, column in chunk.items()}
+
+
+def grouped(chunk: Columns, *keys: str) -> Iterator[tuple[tuple[int, ...], Columns]]:
+    """The rows that agree in `keys`, in the keys' order and otherwise in their own."""
+    if not len(chunk[keys[0]]):
+        return
+    if all(chunk[key].min() == chunk[key].max() for key in keys):
+        yield tuple(int(chunk[key][0]) for key in keys), chunk
+        return
+    order = np.lexsort([chunk[key] for key in reversed(keys)])
+    changes = np.any([np.diff(chunk[key][order]) != 0 for key in keys], axis=0)
+    for rows in np.split(order, np.flatnonzero(changes) + 1):
+        yield tuple(int(chunk[key][rows[0]]) for key in keys), pick(chunk, rows)
 
 
 def joined(chunks: Iterator[Columns], names: Sequence[str]) -> Columns:

@@ -43,3 +43,9 @@ def warnings(dataset: Dataset) -> list[str]:
     found += dataset.table("warnings")["text"].to_pylist()
     found += [problem for folder in dataset.folders for problem in folder.problems]
     return list(dict.fromkeys(found))
+
+
+def lasting_warnings(dataset: Dataset) -> list[str]:
+    """Those that an export must carry, as its own events do not show them."""
+    shown_again = coverage.caveats(dataset)
+    return [w for w in warnings(dataset) if w not in shown_again and "were still open" not in w]

@@ -2,12 +2,13 @@
 
 import concurrent.futures
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import attrs
 import pyarrow as pa
 
-from collector.analysis.dataset import Columns, Dataset, Labels, Mask
+from collector.analysis.dataset import Columns, Dataset, Labels, Mask, Selection
 
 
 @attrs.frozen(kw_only=True)
@@ -33,6 +34,17 @@ class Inputs:
     def has_device_tasks(self) -> bool:
         return self._dataset.has_device_tasks
 
+    @property
+    def has_device_collectives(self) -> bool:
+        return self._dataset.has_device_collectives
+
+    @property
+    def selection(self) -> Selection:
+        return self._dataset.selection
+
+    def with_following_steps(self) -> "Inputs":
+        return Inputs(self._dataset.with_following_steps(), self._needs)
+
     def spans(self, labels: Mask) -> Iterator[Columns]:
         return self._dataset.spans(self._needs.columns, labels)
 
@@ -55,6 +67,10 @@ class Assembler:
     fed_by: str  # what would have to be recorded, for when the table is empty
 
     def __call__(self, dataset: Dataset) -> pa.Table:
+        table: pa.Table = dataset.once(self._build)
+        return table
+
+    def _build(self, dataset: Dataset) -> pa.Table:
         return self.assemble(Inputs(dataset, self.needs))
 
 
@@ -72,11 +88,11 @@ def assembler(needs: Needs, *, fed_by: str) -> Callable[[Assemble], Assemble]:
 
 
 def build(dataset: Dataset, names: Sequence[str]) -> dict[str, pa.Table | Exception]:
-    """The tables, side by side. One that fails gives its error in its place."""
+    return side_by_side(dataset, {name: ASSEMBLERS[name] for name in names})
+
+
+def side_by_side(dataset: Dataset, jobs: Mapping[str, Callable[[Dataset], Any]]) -> dict[str, Any]:
+    """Each job's result. One that fails gives its error in its place."""
     with concurrent.futures.ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
-        futures = {name: pool.submit(ASSEMBLERS[name], dataset) for name in names}
-    results: dict[str, pa.Table | Exception] = {}
-    for name, future in futures.items():
-        error = future.exception()
-        results[name] = error if isinstance(error, Exception) else future.result()
-    return results
+        futures = {name: pool.submit(job, dataset) for name, job in jobs.items()}
+    return {name: future.exception() or future.result() for name, future in futures.items()}

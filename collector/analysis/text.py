@@ -2,11 +2,13 @@
 
 import decimal
 import re
+import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 
+from collector.analysis.cells import duration
 from collector.analysis.overview import Overview
 from collector.printable import printable
 
@@ -14,14 +16,6 @@ DEFAULT_WIDTH = 100
 MISSING = "N/A"
 _MIN_NAME_WIDTH = 24
 _MAX_PADDED_WIDTH = 80  # with no width to keep to, a longer name just sticks out
-
-
-def duration(nanoseconds: float) -> str:
-    for unit, size in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):
-        if abs(nanoseconds) >= size:
-            value = nanoseconds / size
-            return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
-    return f"{nanoseconds:.0f} ns"
 
 
 def table_lines(table: pa.Table, width: int | None, *, brief: bool = False) -> Iterator[str]:
@@ -78,7 +72,10 @@ def _shortened(text: str, width: int) -> str:
 
 def overview_text(view: Overview, warnings: Sequence[str], width: int = DEFAULT_WIDTH) -> str:
     facts: dict[str, Any] = view.facts
-    parts = [_counted(facts["processes"], "process", "processes")]
+    parts = [_counted(facts["ranks"], "rank", "ranks")] * (facts["ranks"] > 1)
+    if facts["processes"] > facts["ranks"]:
+        parts.append(_counted(facts["processes"], "process", "processes"))
+    parts += [_counted(facts["steps"], "step", "steps")] * bool(facts["steps"])
     for what in ("span", "dump"):
         sums = facts[f"{what}s"]
         if sums["recorded"] or what == "span":
@@ -88,12 +85,19 @@ def overview_text(view: Overview, warnings: Sequence[str], width: int = DEFAULT_
                 + (f" ({', '.join(others)})" if others else "")
             )
     lines = [f"{printable(facts['run'])}: {', '.join(parts)}"]
+    lines += [line for each in view.findings for line in textwrap.wrap(each, width)]
     for section in view.sections:
-        lines += ["", printable(section.title)]
-        lines += [f"  {line}" for line in table_lines(section.table, width - 2, brief=True)]
+        table = section.table.rename_columns([section.title, *section.table.column_names[1:]])
+        header, *rows = table_lines(table, width - 2, brief=True)
+        lines += ["", _outdented(header, section.title), *(f"  {row}" for row in rows)]
     if warnings:
         lines += ["", *(f"warning: {printable(each)}" for each in warnings)]
     return "\n".join(lines)
+
+
+def _outdented(header: str, title: str) -> str:
+    """The first column's name is the section's title, and stands to the left of its rows."""
+    return header.replace(title, f"{title}  ", 1)
 
 
 def _counted(count: int, one: str, many: str) -> str:

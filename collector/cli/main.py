@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import click
 
-from collector.cli import background, capturing, reading, recording
+from collector.cli import background, capturing, exporting, importing, reading, recording
 from collector.cli.output import say
 from collector.errors import CollectorError, InputError, NoServiceError
 
@@ -24,8 +24,9 @@ def commands() -> None:
     """
 
 
-for _command in (*recording.COMMANDS, *capturing.COMMANDS, *reading.COMMANDS, *background.COMMANDS):
-    commands.add_command(_command)
+for _module in (recording, capturing, importing, reading, exporting, background):
+    for _command in _module.COMMANDS:
+        commands.add_command(_command)
 
 
 def main() -> NoReturn:

@@ -78,3 +78,33 @@ class Duration(click.ParamType):  # type: ignore[type-arg]
         if match is None or match[2] not in units:
             self.fail(f"{value!r} is not a length of time. Write it as 500ms, 30s or 10m.")
         return float(match[1]) * units[match[2]]
+
+
+def destination(command: Command) -> Command:
+    for option in (
+        capture,
+        config,
+        click.option("--append", is_flag=True, help="Add to a run that exists."),
+        click.option("--name", help="The run's name."),
+        click.option("--address", metavar="unix:PATH", help="Record through a running service."),
+        click.option(
+            "-o",
+            "--output",
+            type=PATH,
+            metavar="RUN",
+            help="The run's folder. Default: a new one in runs/.",
+        ),
+    ):
+        command = option(command)
+    return command
+
+
+narrowing = _grouped(
+    "narrowing",
+    {
+        "steps": _CAPTURE["steps"],
+        "ranks": _CAPTURE["ranks"],
+        "since": {"type": Duration(), "help": "Only from this long after the run's start."},
+        "until": {"type": Duration(), "help": "Only until this long after it, such as 90s."},
+    },
+)

@@ -6,15 +6,14 @@ import json
 import math
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TextIO
 
-from collector.printable import printable
+from collector.printable import printable, spreadsheet_text
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-_FORMULA_STARTS = ("=", "+", "-", "@")
 _BATCH_ROWS = 8192
 
 
@@ -25,6 +24,13 @@ def say(message: str) -> None:
 def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
         say(f"warning: {warning}")
+
+
+def report_failures(failures: Mapping[str, object]) -> int:
+    """Returns the exit status."""
+    for name, error in failures.items():
+        say(f"the table {name} failed: {error!r:.300}. The run may be damaged.")
+    return 3 if failures else 0
 
 
 def screen_width(stream: TextIO) -> int | None:
@@ -78,7 +84,4 @@ def _json_cell(value: Any) -> str:
 
 
 def _csv_cell(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    # A spreadsheet would run it as a formula.
-    return printable(f"'{value}" if value.lstrip().startswith(_FORMULA_STARTS) else value)
+    return spreadsheet_text(value) if isinstance(value, str) else value

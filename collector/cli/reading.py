@@ -1,47 +1,20 @@
-"""`summary` and `dumps`: the commands that read runs."""
+"""`summary`, `dumps` and `query`: the commands that print a run's tables."""
 
-import contextlib
 import sys
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from collector.cli import options
-from collector.cli.output import json_pieces, say, screen_width, warn, write_table
+from collector.cli.allocator import use_system_allocator
+from collector.cli.output import json_pieces, report_failures, say, screen_width, warn, write_table
+from collector.cli.progress import progress
+from collector.cli.sources import open_sources, sources_argument
 from collector.errors import InputError, suggest
 
 if TYPE_CHECKING:
     from collector.analysis.dataset import Dataset
-
-sources_argument = click.argument("sources", nargs=-1, required=True, type=options.PATH)
-
-
-@contextlib.contextmanager
-def open_sources(sources: tuple[Path, ...]) -> Iterator["Dataset"]:
-    """Run folders as they are, and traces through a run that lasts as long as the block."""
-    from collector.analysis.dataset import Dataset
-    from collector.store import layout
-    from collector.store.reader import RunFolder
-
-    def is_run(path: Path) -> bool:
-        signs = (layout.MANIFEST, f"*/{layout.MANIFEST}", f"{layout.PARTS}/*/{layout.PART_INFO}")
-        return path.is_dir() and any(next(path.glob(sign), None) for sign in signs)
-
-    folders = [RunFolder(path) for path in sources if is_run(path)]
-    with contextlib.ExitStack() as stack:
-        if traces := tuple(path for path in sources if not is_run(path)):
-            from collector.cli.destination import Request
-            from collector.cli.recording import import_traces
-
-            output = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="collector-")))
-            name = traces[0].resolve().name or "trace"
-            folders.append(
-                RunFolder(import_traces(traces, Request(stem="", name=name, output=output)))
-            )
-        yield Dataset(folders)
 
 
 @click.command()
@@ -52,9 +25,14 @@ def open_sources(sources: tuple[Path, ...]) -> Iterator["Dataset"]:
 @click.option(
     "-o", "--output", type=options.PATH, metavar="FOLDER", help="Write each table to a file."
 )
+@options.narrowing
 @options.output_format
 def summary(
-    sources: tuple[Path, ...], names: tuple[str, ...], output: Path | None, output_format: str
+    sources: tuple[Path, ...],
+    names: tuple[str, ...],
+    output: Path | None,
+    narrowing: dict[str, Any],
+    output_format: str,
 ) -> int:
     """Show where the time went in runs or traces.
 
@@ -63,6 +41,7 @@ def summary(
       collector summary runs/first
       collector summary trace.json.gz --table task_time --format csv
     """
+    use_system_allocator()
     from collector.analysis.registry import ASSEMBLERS
 
     for name in names:
@@ -72,27 +51,27 @@ def summary(
         if len(names) > 1:
             raise InputError("CSV holds one table. Choose one, or write them all with -o FOLDER.")
         names = names or ("op_statistic",)
-    with open_sources(sources) as dataset:
+    with open_sources(sources, narrowing) as dataset:
         if names or output is not None:
             return _tables(dataset, names or tuple(ASSEMBLERS), output, output_format)
-        _overview(dataset, output_format)
-    return 0
+        return _overview(dataset, output_format)
 
 
-def _overview(dataset: "Dataset", output_format: str) -> None:
+def _overview(dataset: "Dataset", output_format: str) -> int:
     from collector.analysis import losses
     from collector.analysis.overview import overview
     from collector.analysis.text import DEFAULT_WIDTH, overview_text
 
-    view = overview(dataset)
+    with progress("reading"):
+        view = overview(dataset)
     warnings = losses.warnings(dataset)
     if output_format == "json":
         tables = {section.key: section.table for section in view.sections}
         print("".join(json_pieces(view.facts | tables | {"warnings": warnings})))
-        warn(warnings)
     else:
         print(overview_text(view, [], screen_width(sys.stdout) or DEFAULT_WIDTH), flush=True)
-        warn(warnings)
+    warn(warnings)
+    return report_failures(view.failures)
 
 
 def _tables(
@@ -101,7 +80,8 @@ def _tables(
     from collector.analysis import losses
     from collector.analysis.registry import ASSEMBLERS, build
 
-    results = build(dataset, names)
+    with progress("reading"):
+        results = build(dataset, names)
     tables = {name: each for name, each in results.items() if not isinstance(each, Exception)}
     warnings = losses.warnings(dataset)
     if folder is not None:
@@ -120,13 +100,11 @@ def _tables(
                 print(f"\n{name}")
             write_table(table, output_format, sys.stdout)
     sys.stdout.flush()
-    for name, result in results.items():
-        if isinstance(result, Exception):
-            say(f"the table {name} failed: {result!r:.300}. The run may be damaged.")
-        elif not len(result):
+    for name, table in tables.items():
+        if not len(table):
             say(f"{name} is empty. It needs {ASSEMBLERS[name].fed_by}.")
     warn(warnings)
-    return 0 if len(tables) == len(results) else 3
+    return report_failures({name: results[name] for name in results.keys() - tables.keys()})
 
 
 def _make_folder(folder: Path) -> None:
@@ -140,8 +118,9 @@ def _make_folder(folder: Path) -> None:
 
 @click.command()
 @sources_argument
+@options.narrowing
 @options.output_format
-def dumps(sources: tuple[Path, ...], output_format: str) -> None:
+def dumps(sources: tuple[Path, ...], narrowing: dict[str, Any], output_format: str) -> None:
     """List the dumped tensors of runs.
 
     \b
@@ -151,7 +130,7 @@ def dumps(sources: tuple[Path, ...], output_format: str) -> None:
     from collector.analysis import losses
     from collector.analysis.dumps import list_dumps
 
-    with open_sources(sources) as dataset:
+    with open_sources(sources, narrowing) as dataset:
         table = list_dumps(dataset)
         if output_format == "text" and sys.stdout.isatty():
             table = table.drop_columns(
@@ -163,4 +142,28 @@ def dumps(sources: tuple[Path, ...], output_format: str) -> None:
         warn(losses.warnings(dataset))
 
 
-COMMANDS = (summary, dumps)
+@click.command()
+@click.argument("sql")
+@sources_argument
+@options.narrowing
+@options.output_format
+def query(
+    sql: str, sources: tuple[Path, ...], narrowing: dict[str, Any], output_format: str
+) -> None:
+    """Run SQL (DuckDB's) over the view `spans` and every table.
+
+    \b
+    Example:
+      collector query "SELECT name, count(*) FROM spans GROUP BY name" runs/first
+    """
+    with open_sources(sources, narrowing) as dataset:
+        from collector.analysis import losses
+        from collector.analysis import sql as engine
+
+        with progress("querying"):
+            table = engine.query(dataset, sql)
+        write_table(table, output_format, sys.stdout)
+        warn(losses.warnings(dataset))
+
+
+COMMANDS = (summary, dumps, query)

@@ -1,4 +1,4 @@
-"""`run` and `import`: the commands that make a run."""
+"""`run`: records a command."""
 
 import contextlib
 import json
@@ -14,37 +14,18 @@ import click
 
 from collector.cli import options
 from collector.cli.allocator import use_system_allocator
-from collector.cli.output import say, screen_width, warn
+from collector.cli.output import say, screen_width
 from collector.errors import CollectorError, InputError, NoServiceError
 
 if TYPE_CHECKING:
-    from collector.cli.destination import Destination, Request
+    from collector.cli.destination import Destination
 
 COULD_NOT_START, CANNOT_EXECUTE, NO_SUCH_COMMAND = 125, 126, 127
 _SHARED_SERVICE_WAIT_S = 5.0
 
 
-def _destination_options(command: options.Command) -> options.Command:
-    for option in (
-        options.capture,
-        options.config,
-        click.option("--append", is_flag=True, help="Add to a run that exists."),
-        click.option("--name", help="The run's name."),
-        click.option("--address", metavar="unix:PATH", help="Record through a running service."),
-        click.option(
-            "-o",
-            "--output",
-            type=options.PATH,
-            metavar="RUN",
-            help="The run's folder. Default: a new one in runs/.",
-        ),
-    ):
-        command = option(command)
-    return command
-
-
 @click.command(context_settings={"allow_interspersed_args": False})
-@_destination_options
+@options.destination
 @click.argument("command", nargs=-1, required=True)
 def run(command: tuple[str, ...], **given: Any) -> int:
     """Run COMMAND and record it.
@@ -151,44 +132,4 @@ def _print_summary(folder: Path) -> None:
     say(f"the run is in {folder}")
 
 
-@click.command("import")
-@click.argument("traces", nargs=-1, required=True, type=options.PATH)
-@_destination_options
-def import_(traces: tuple[Path, ...], **given: Any) -> int:
-    """Make a run from the TRACES of another profiler.
-
-    They go through the service like a live job, so the capture options apply. Prints the run's
-    folder.
-
-    \b
-    Example:
-      collector import trace.json.gz -o runs/gemms --kernel-name '*gemm*'
-    """
-    from collector.analysis.run import open_run
-    from collector.cli.destination import Request
-
-    stem = traces[0].resolve().name.partition(".")[0] or "import"
-    imported = open_run(folder := import_traces(traces, Request(stem=stem, **given)))
-    warn(imported.warnings)
-    spans = imported.spans
-    say(f"{spans.stored:,} spans stored, {spans.filtered:,} filtered, {spans.dropped:,} dropped.")
-    print(folder)
-    return 3 if spans.dropped else 0
-
-
-def import_traces(paths: tuple[Path, ...], request: "Request") -> Path:
-    """A trace that cannot be read leaves no run, and adds nothing to one that exists."""
-    from collector.cli.destination import open_destination
-    from collector.importers.send import send
-    from collector.importers.sources import find_traces, read_traces
-    from collector.protocol.capture import CaptureOptions
-
-    CaptureOptions.parse(request.capture)  # before the long part
-    traces = list(read_traces(find_traces(paths)))
-    with open_destination(request) as to:
-        while traces:
-            send(traces.pop(0), to.socket, run=to.name, capture=to.capture)
-    return to.folder
-
-
-COMMANDS = (run, import_)
+COMMANDS = (run,)

@@ -1,7 +1,7 @@
 """`add_spans`: spans that were timed elsewhere, such as on a device."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -25,10 +25,12 @@ def add_spans(
     kind: str,
     texts: dict[str, Texts],
     numbers: dict[str, ArrayLike | None],
+    counters: Mapping[str, ArrayLike],
+    attributes: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None,
 ) -> None:
     """Checks the arguments, whether or not there is a service, and records the spans.
 
-    `texts` are the label's name, op_type, engine, level and origin; `numbers` are span columns.
+    `texts` are the label's fields, in order and without its kind; `numbers` are span columns.
     """
     if kind not in KINDS:
         raise InputError(f"there is no span kind {kind!r}. {suggest(str(kind), KINDS)}")
@@ -38,8 +40,9 @@ def add_spans(
         numbers["device"] = None
     count = np.size(numbers["start_ns"])  # type: ignore[arg-type]
     columns = {n: _column(n, value, count) for n, value in numbers.items() if value is not None}
-    for name, value in texts.items():
-        if not isinstance(value, str) and len(value) != count:
+    readings = {str(name): _readings(name, value, count) for name, value in counters.items()}
+    for name, value in {**texts, "attributes": attributes or ""}.items():
+        if not isinstance(value, str | Mapping) and len(value) != count:
             raise InputError(f"{name} has {len(value)} values for {count} spans. Give one or all.")
     if recorder is None or not count:
         return
@@ -58,6 +61,16 @@ def add_spans(
     for name, constant in context.items():
         if name not in columns and constant != NONE:
             columns[name] = repeated(name, constant, count)
+    if readings or attributes:
+        ids = columns["id"] = np.arange(count) + recorder.take_batch_ids(count)
+        for name, values in readings.items():
+            for at in range(0, count, BATCH_SPANS):
+                some = ids[at : at + BATCH_SPANS].tolist()
+                found = values[at : at + BATCH_SPANS].tolist()
+                recorder.add_rows("counters", id=some, name=[name[:128]] * len(some), value=found)
+        for at, span_id in enumerate(ids.tolist() if attributes else ()):
+            own = attributes if isinstance(attributes, Mapping) else attributes[at]  # type: ignore[index]
+            recorder.write_attributes(span_id, own)
     spans = Spans(label=_labels(recorder, kind, texts, count), **columns)  # type: ignore[arg-type]
     send_spans(recorder, spans)
 
@@ -90,6 +103,13 @@ def _column(name: str, value: ArrayLike, count: int) -> Column:
         if array.dtype.kind == "f":
             array = np.rint(array)
     return np.broadcast_to(array.astype(SPAN_COLUMNS[name], copy=False), (count,))
+
+
+def _readings(name: str, value: ArrayLike, count: int) -> Column:
+    try:
+        return np.broadcast_to(np.asarray(value, np.float64), (count,))
+    except (TypeError, ValueError):
+        raise InputError(f"the counter {name!r} needs one number, or one for each span.") from None
 
 
 def _labels(recorder: Recorder, kind: str, texts: dict[str, Texts], count: int) -> Column:

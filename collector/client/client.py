@@ -96,6 +96,10 @@ class Client:
         op_type: str | Sequence[str] = "",
         engine: str | Sequence[str] = "",
         origin: str | Sequence[str] = "",
+        shapes: str | Sequence[str] = "",
+        dtypes: str | Sequence[str] = "",
+        counters: "Mapping[str, ArrayLike] | None" = None,
+        attributes: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
         """Records spans timed on the monotonic clock. Give one value, or one for each span.
 
@@ -109,6 +113,8 @@ class Client:
             "engine": engine,
             "level": "",
             "origin": origin,
+            "shapes": shapes,
+            "dtypes": dtypes,
         }
         numbers = {
             "start_ns": start_ns,
@@ -119,7 +125,60 @@ class Client:
             "task": task,
             "blocks": blocks,
         }
-        add_spans(self._active(), kind, texts, numbers)
+        add_spans(self._active(), kind, texts, numbers, counters or {}, attributes)
+
+    def mark(
+        self,
+        name: str,
+        *,
+        time_ns: int | None = None,
+        step: int | None = None,
+        device: int | None = None,
+        model: int | None = None,
+    ) -> None:
+        """Marks a point of a step for `step_trace`, such as `forward_start`. Raises InputError."""
+        from collector.client.rows import mark
+
+        mark(self._active(), name, time_ns, {"step": step, "device": device, "model": model})
+
+    def add_memory(
+        self,
+        size_bytes: int,
+        *,
+        device: int | None = None,
+        component: str = "process",
+        time_ns: int | None = None,
+    ) -> None:
+        """Records the memory that this `process`, the whole `device` or a named part holds."""
+        from collector.client.rows import add_memory
+
+        add_memory(self._active(), size_bytes, device, component, time_ns)
+
+    def add_fusion(
+        self,
+        name: str,
+        originals: Sequence[str],
+        *,
+        device: int | None = 0,
+        model_name: str = "",
+        model: int | None = None,
+        input_bytes: int | None = None,
+        output_bytes: int | None = None,
+        weight_bytes: int | None = None,
+        workspace_bytes: int | None = None,
+    ) -> None:
+        """Records that a compiler fused the operators `originals` into the kernel `name`."""
+        from collector.client.rows import add_fusion
+
+        numbers = {
+            "device": device,
+            "model": model,
+            "input_bytes": input_bytes,
+            "output_bytes": output_bytes,
+            "weight_bytes": weight_bytes,
+            "workspace_bytes": workspace_bytes,
+        }
+        add_fusion(self._active(), name, originals, model_name, numbers)
 
     def launch(self, name: str, *, device: int | None = 0) -> "Launch":
         """Asks the kernel filter about a launch. With no answer, it is a no."""

@@ -94,6 +94,7 @@ class Recorder:
         self.on_change: list[Callable[[], None]] = []  # of the step or the options; any thread
         self.is_helper = False  # it serves another process, and never ends the job or a capture
         self.batch_total = 0
+        self._next_batch_id = 1 << 56
         self.dump_calls = itertools.count()
         self.dump_stalled_at: int | None = None
         self._on_welcome: Callable[[], None] = lambda: None
@@ -161,6 +162,11 @@ class Recorder:
     def send(self, packet: Numbered) -> bool:
         with self.writer.guards[PACKETS] as alone:
             return alone and self.writer.write(PACKETS, codec.encode(packet))
+
+    def take_batch_ids(self, count: int) -> int:
+        """The first of `count` ids, far above those that spans take one at a time."""
+        self._next_batch_id = end = self._next_batch_id + count
+        return end - count
 
     def add_row(self, table: str, **row: object) -> None:
         self.add_rows(table, **{name: [value] for name, value in row.items()})
@@ -235,7 +241,7 @@ class Recorder:
             self.last_id = frame.id = frame.token or self.last_id + 1  # no thread switch in here
             frame.who = thread["shifted"] + label
             if attributes:
-                self._write_attributes(frame.id, attributes)
+                self.write_attributes(frame.id, attributes)
             try:  # noqa: SIM105 - `suppress` would add a quarter to this call
                 frame.slot = writer.free_slots.pop()
             except IndexError:
@@ -258,7 +264,7 @@ class Recorder:
         in_range = outer.in_range or (kind in ENCLOSING_KINDS and name == rule.options.range)
         return Scope(in_range, outer.captured, outer.asked), self.gate.admits(self.step)
 
-    def _write_attributes(self, span_id: int, attributes: Mapping[str, Any]) -> None:
+    def write_attributes(self, span_id: int, attributes: Mapping[str, Any]) -> None:
         try:
             text = json.dumps({str(k): v for k, v in attributes.items()}, default=_as_json)
         except Exception as error:  # a value's own __str__ may raise anything

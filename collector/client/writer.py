@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
+import attrs
 import msgpack
 
 from collector.client.frame import pack_record
@@ -101,7 +102,7 @@ class Writer:
             if key in self._labels:
                 return self._labels[key]
             if alone and len(self._labels) < MAX_LABELS:
-                names = ("name", "kind", "op_type", "engine", "level", "origin", "shapes", "dtypes")
+                names = list(attrs.fields_dict(Label))[1:]
                 fields = {n: text[:MAX_NAME_CHARS] for n, text in zip(names, key, strict=False)}
                 number = len(self._labels) * self._geometry.lanes + PYTHON_LANE
                 frame = codec.encode(Labels(labels=(Label(id=number, **fields),)))

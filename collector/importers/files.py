@@ -21,8 +21,11 @@ Progress = Callable[[int], None]
 class TextFile:
     """`blocks` raises InputError. A gzip stream that stops short sets `is_cut` instead."""
 
-    def __init__(self, path: Path, progress: Progress = lambda _: None) -> None:
+    def __init__(
+        self, path: Path, progress: Progress = lambda _: None, block_bytes: int = BLOCK_BYTES
+    ) -> None:
         self.path = path
+        self._block_bytes = block_bytes
         self.is_cut = False
         self._progress = progress
 
@@ -38,12 +41,12 @@ class TextFile:
     def _unpacked(self, file: "_Counted", start: bytes) -> Iterator[bytes]:
         is_packed = start[:2] == b"\x1f\x8b"
         stream = gzip.GzipFile(fileobj=cast(BinaryIO, file)) if is_packed else file
-        total = 0
+        total, size = 0, self._block_bytes
         while not self.is_cut:
             block = io.BytesIO()
             try:
                 # Piece by piece, so that all before a cut is kept.
-                while block.tell() < BLOCK_BYTES and block.write(stream.read1(BLOCK_BYTES)):
+                while block.tell() < size and block.write(stream.read1(size)):
                     pass
             except (EOFError, zlib.error, gzip.BadGzipFile) as error:
                 if not total + block.tell():

@@ -84,6 +84,10 @@ class EventReader:
             self._note_facts(text := text[-_OVERLAP_BYTES:] + block)
         self.is_cut |= self._file.is_cut
 
+    def notes(self) -> list[str]:
+        cut = ["the file is cut off; the events before the cut were kept."] * self.is_cut
+        return [f"{fault} ({count:,})." for fault, count in self.faults.items()] + cut
+
     def _header(self) -> tuple[bytes, bool]:
         path = self._file.path
         text = next(self._blocks, b"").lstrip()

@@ -15,6 +15,8 @@ _KINDS = {
     "cuda_runtime": "api",
     "cuda_driver": "api",
     "runtime": "api",
+    "enqueue": "api",
+    "dequeue": "api",
     "xpu_runtime": "api",
     "xpu_driver": "api",
     "mtia_runtime": "api",
@@ -30,6 +32,7 @@ _KINDS = {
 _NOT_WORK = ("gpu_user_annotation", "cuda_sync", "trace", "overhead", "cuda_event")
 
 STEP = re.compile(r"ProfilerStep#([0-9]{1,18})")
+_TORCH_RANGE = re.compile(r"Optimizer\.\w+#|enumerate\(DataLoader|DistributedDataParallel\.forward")
 _MODULE = re.compile(r"nn\.Module: (.+)", re.DOTALL)
 _HOST_COLLECTIVE = re.compile(r"(?:nccl|rccl|gloo|hccl|xccl|mpi|ucc):_?(\w+)")
 _DEVICE_COLLECTIVE = re.compile(r"(?:void )?[nr]ccl(?:Dev|Symk?Dev)?Kernel(?:_([A-Za-z]+))?")
@@ -43,14 +46,29 @@ class Arguments(msgspec.Struct, gc=False):
     correlation: Any = None
     grid: Any = None
     external: Any = msgspec.field(default=None, name="External id")
+    old_external: Any = msgspec.field(default=None, name="external id")
     dims: Raw = msgspec.field(default=Raw(), name="Input Dims")
     old_dims: Raw = msgspec.field(default=Raw(), name="Input dims")
     types: Raw = msgspec.field(default=Raw(), name="Input type")
 
 
+class Memory(msgspec.Struct, gc=False):
+    """The `args` of a `[memory]` event. Device type 0 is the host."""
+
+    device_type: Any = msgspec.field(default=None, name="Device Type")
+    device: Any = msgspec.field(default=None, name="Device Id")
+    allocated: Any = msgspec.field(default=None, name="Total Allocated")
+    reserved: Any = msgspec.field(default=None, name="Total Reserved")
+
+
+def is_own_category(category: str | None) -> bool:
+    word = (category or "").strip().lower()
+    return word in _KINDS or word in (*_NOT_WORK, "python_function", "user_annotation")
+
+
 def meaning(category: str, name: str) -> Meaning | None:
     """None for an event that is not work."""
-    category = category.lower()
+    category = category.strip().lower()
     if category in _NOT_WORK:
         return None
     kind = _KINDS.get(category, "range")
@@ -65,7 +83,8 @@ def meaning(category: str, name: str) -> Meaning | None:
     if category == "python_function":
         module = _MODULE.fullmatch(name)
         return Meaning(module[1], "module") if module else Meaning(name, "range", level="python")
-    return Meaning(name, kind)
+    # Older traces, and torch_npu's, file `record_function` ranges under operators.
+    return Meaning(name, "range" if _TORCH_RANGE.match(name) else kind)
 
 
 def shapes(raw: bytes) -> str:
@@ -87,9 +106,13 @@ def dtypes_text(inputs: list[Any]) -> str:
 
 def _listed(raw: bytes) -> list[Any]:
     try:
-        return msgspec.json.decode(raw, type=list)
+        value = msgspec.json.decode(raw)
     except (msgspec.MsgspecError, RecursionError):
         return []
+    if isinstance(value, str):  # torch_npu's: "1024,1024;\r\n;\r\n"
+        texts = [each.strip().removesuffix("None") for each in value.split(";")]
+        return [f"[{each}]" if each[:1].isdecimal() else each for each in texts]
+    return value if isinstance(value, list) else []
 
 
 def blocks(grid: Any) -> int | None:

@@ -1,7 +1,7 @@
 """Sends a trace through the service's socket, so that the nodes treat it like a live job."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from collector.importers.trace import Trace, nearest
 from collector.protocol.capture import CaptureOptions
 from collector.protocol.kinds import ENCLOSING_KINDS, IN_RANGE, NONE
 from collector.protocol.packets import (
+    Attributes,
     Counts,
     Flush,
     Flushed,
@@ -20,6 +21,8 @@ from collector.protocol.packets import (
     Label,
     Labels,
     Note,
+    Packet,
+    Rows,
     Rule,
     Spans,
     Welcome,
@@ -28,6 +31,7 @@ from collector.protocol.packets import (
 BATCH_SPANS = 32_768
 MAX_TEXT_CHARS = 16_384
 _BATCH_CHARS = 1 << 20
+_BATCH_TEXTS = 128
 _PATIENCE_S = 120.0
 
 
@@ -49,11 +53,8 @@ def send(trace: Trace, path: str, *, run: str, capture: Mapping[str, Any]) -> Co
             options = CaptureOptions.parse(packet.capture)
         for note in trace.notes:
             connection.send(Note(text=f"{trace.path.name}: {note}"[:4096]))
-        _send_labels(trace, connection)
-        columns = {**trace.spans, **_range_flags(trace, options.range)}
-        spans = Spans(**columns)
-        for at in range(0, len(spans), BATCH_SPANS):
-            connection.send(spans.select(slice(at, at + BATCH_SPANS)))
+        for packet in _packets(trace, options):
+            connection.send(packet)
         connection.send(Flush())
         flushed = connection.expect(Flushed, _PATIENCE_S)
         if flushed.error:
@@ -63,23 +64,59 @@ def send(trace: Trace, path: str, *, run: str, capture: Mapping[str, Any]) -> Co
     return flushed.spans
 
 
-def _send_labels(trace: Trace, connection: Connection) -> None:
+def _packets(trace: Trace, options: CaptureOptions) -> Iterator[Packet]:
+    yield from _labels(trace)
+    columns = {"id": np.arange(len(trace)), **trace.spans}
+    if options.range is not None:
+        columns["flags"] = columns["flags"] | _range_flags(trace, columns["id"], options.range)
+    spans = Spans(**columns)  # type: ignore[arg-type]
+    order = np.argsort(spans.start_ns, kind="stable")  # as the launch rule counts
+    for at in range(0, len(spans), BATCH_SPANS):
+        yield spans.select(order[at : at + BATCH_SPANS])
+    attributes = [(key, text) for key, text in trace.attributes.items() if len(text) <= 16_384]
+    for at in range(0, len(attributes), _BATCH_TEXTS):
+        keys, texts = zip(*attributes[at : at + _BATCH_TEXTS], strict=True)
+        yield Attributes(spans=list(keys), values=list(texts))
+    if options.has_rank(trace.rank or 0):
+        for table, given in trace.tables:
+            yield from _rows(table, given)
+
+
+def _labels(trace: Trace) -> Iterator[Labels]:
     labels, size = [], 0
     for number in np.unique(trace.spans["label"]).tolist():
         texts = {k: text[:MAX_TEXT_CHARS] for k, text in trace.labels[number]._asdict().items()}
         labels.append(Label(id=number, **texts))
         size += 100 + sum(map(len, texts.values()))
         if size >= _BATCH_CHARS:
-            connection.send(Labels(labels=tuple(labels)))
+            yield Labels(labels=tuple(labels))
             labels, size = [], 0
-    connection.send(Labels(labels=tuple(labels)))
+    yield Labels(labels=tuple(labels))
 
 
-def _range_flags(trace: Trace, name: str | None) -> dict[str, Any]:
+def _rows(table: str, columns: dict[str, Any]) -> Iterator[Rows]:
+    """A column may be one value for all rows."""
+    count = max(len(each) for each in columns.values() if isinstance(each, list | np.ndarray))
+    size = _BATCH_TEXTS if table in ("fusions", "threads") else 8192
+    for at in range(0, count, size):
+        piece = {}
+        for name, column in columns.items():
+            if not isinstance(column, list | np.ndarray):
+                column = column[:256] if isinstance(column, str) else column
+                values = [column] * min(size, count - at)
+            else:
+                values = column[at : at + size]  # type: ignore[assignment]
+            values = values.tolist() if isinstance(values, np.ndarray) else values
+            if name not in ("time_ns", "value") and NONE in values:
+                values = [None if value == NONE else value for value in values]
+            piece[name] = values
+        yield Rows(table=table, columns=piece)
+
+
+def _range_flags(trace: Trace, ids: Any, name: str) -> Any:
     """Marks what lies under the rule's range, as a live job does. A kernel is under its launch."""
-    if name is None:
-        return {}
-    named = np.array([each.name == name and each.kind in ENCLOSING_KINDS for each in trace.labels])
-    parent = trace.spans["parent"]
-    above = nearest(named[trace.spans["label"]], np.where(parent == NONE, NONE, parent - 1))
-    return {"flags": np.where(above == NONE, 0, IN_RANGE).astype(np.uint8)}
+    named = trace.where(lambda each: each.name == name and each.kind in ENCLOSING_KINDS)
+    order, parent = np.argsort(ids), trace.spans["parent"]
+    rows = order[np.minimum(np.searchsorted(ids[order], parent), len(ids) - 1)]
+    above = nearest(named, np.where((parent != NONE) & (ids[rows] == parent), rows, NONE))
+    return np.where(above == NONE, 0, IN_RANGE).astype(np.uint8)

@@ -28,13 +28,13 @@ def from_text(texts: pa.Array) -> NDArray[np.int64]:
         fine = pc.cast(texts, pa.decimal128(38, 6), safe=False)
         rounded = pc.cast(pc.round(fine, 3), pa.decimal128(38, 3))
     except pa.ArrowInvalid:
-        return np.array([_one(text) for text in texts.to_pylist()], np.int64)
+        return np.array([parse(text) for text in texts.to_pylist()], np.int64)
     words = np.frombuffer(rounded.buffers()[1], np.int64, 2 * len(texts))
     low, high = words[::2], words[1::2]
     return np.where((high == low >> 63) & (low > -_LIMIT_NS) & (low < _LIMIT_NS), low, NO_TIME)
 
 
-def _one(text: str) -> int:
+def parse(text: str) -> int:
     try:
         value = decimal.Decimal(text).scaleb(3)
         return round(value) if abs(value) < _LIMIT_NS else int(NO_TIME)

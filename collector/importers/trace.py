@@ -1,5 +1,6 @@
 """One process's imported trace, in the same terms as a live client's data."""
 
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from collector.errors import InputError
 from collector.protocol.kinds import NONE
-from collector.protocol.packets import MAX_LABEL_ID
+from collector.protocol.packets import MAX_LABEL_ID, SPAN_COLUMNS
 
 Columns = dict[str, NDArray[Any]]
 
@@ -25,6 +26,7 @@ class Meaning(NamedTuple):
     origin: str = ""
     shapes: str = ""
     dtypes: str = ""
+    details: str = ""
 
     def launched_by(self, operator: "Meaning") -> "Meaning":
         return self._replace(
@@ -48,28 +50,68 @@ class Numbering(dict[Any, int]):
 
 @attrs.define(kw_only=True)
 class Trace:
-    """`spans` has the wire's columns, in the order of starts; a span's id is its row plus one."""
+    """`spans` has the wire's columns but `id`. A span's id is its row; so is a `parent`.
+
+    `tables` holds rows for other stored tables, as columns in which -1 may stand for null.
+    """
 
     path: Path
-    labels: list[Meaning]
-    spans: Columns
+    labels: list[Meaning] = attrs.field(factory=list)
+    spans: Columns = attrs.field(factory=lambda: no_spans(0))
+    attributes: dict[int, str] = attrs.field(factory=dict)
+    tables: list[tuple[str, dict[str, Any]]] = attrs.field(factory=list)
     rank: int | None = None
     notes: list[str] = attrs.field(factory=list)
 
-    def __attrs_post_init__(self) -> None:
-        if not len(self.spans["start_ns"]):
-            raise InputError(
-                f"{self.path} holds no timed events. Check that the profiler ran while the job "
-                "did some work."
+    def __len__(self) -> int:
+        return len(self.spans["label"])
+
+    def check(self) -> None:
+        if not len(self) and not any(name not in ("facts", "threads") for name, _ in self.tables):
+            why = " ".join(self.notes).capitalize() or (
+                "Check that the profiler ran while the job did some work."
             )
+            raise InputError(f"{self.path} holds no timed events. {why}")
         if len(self.labels) > MAX_LABEL_ID:
             raise InputError(
                 f"{self.path} has over {MAX_LABEL_ID:,} distinct names and shapes, which is the "
                 "limit. Trace fewer steps."
             )
 
+    def where(self, test: Callable[[Meaning], object]) -> NDArray[np.bool_]:
+        """For each span, whether its label passes."""
+        return np.array([bool(test(label)) for label in self.labels], bool)[self.spans["label"]]
+
     def is_kind(self, *kinds: str) -> NDArray[np.bool_]:
-        return np.array([label.kind in kinds for label in self.labels], bool)[self.spans["label"]]
+        return self.where(lambda label: label.kind in kinds)
+
+    def add(self, table: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        if rows:
+            self.tables.append((table, {name: [row[name] for row in rows] for name in rows[0]}))
+
+    def has(self, table: str) -> bool:
+        return any(name == table for name, _ in self.tables)
+
+    def note(self, faults: Mapping[str, int]) -> None:
+        self.notes += [f"{fault} ({count:,})." for fault, count in faults.items() if count]
+
+    def remove(self, is_removed: NDArray[np.bool_]) -> None:
+        """For spans that have no children, attributes or counters."""
+        new_row = np.append(np.cumsum(~is_removed) - 1, NONE)
+        self.spans = {name: column[~is_removed] for name, column in self.spans.items()}
+        self.spans["parent"] = new_row[self.spans["parent"]]
+        self.attributes = {int(new_row[row]): text for row, text in self.attributes.items()}
+
+    def extend(self, labels: Iterable[Meaning], spans: Columns) -> None:
+        """`spans` number their own labels, and may lack columns."""
+        whole = no_spans(len(spans["label"])) | spans | {"label": spans["label"] + len(self.labels)}
+        self.spans = {name: np.append(self.spans[name], whole[name]) for name in self.spans}
+        self.labels += labels
+
+
+def no_spans(count: int) -> Columns:
+    names = SPAN_COLUMNS.keys() - {"id", "launch_ns"}
+    return {name: np.full(count, NONE) for name in names} | {"flags": np.zeros(count, np.uint8)}
 
 
 def nearest(is_wanted: NDArray[np.bool_], parent: NDArray[np.int64]) -> NDArray[np.int64]:

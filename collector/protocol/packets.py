@@ -113,6 +113,7 @@ class Label:
     origin: str = ""
     shapes: str = ""
     dtypes: str = ""
+    details: str = ""  # a JSON object of what else a vendor says about a task
 
 
 @attrs.frozen(kw_only=True)
@@ -198,7 +199,7 @@ class Rows(Numbered):
         return max(map(len, self.columns.values()), default=0)
 
 
-ROW_TABLES = ("facts", "marks", "memory", "windows", "counters", "fusions")
+ROW_TABLES = ("facts", "marks", "memory", "windows", "counters", "fusions", "samples", "threads")
 
 
 @attrs.frozen(kw_only=True)

@@ -1,14 +1,13 @@
 """Samples the process's memory, and that of the devices that it uses."""
 
 import contextlib
-import os
+import mmap
 import threading
 from collections.abc import Callable
 from time import monotonic_ns
-from typing import Any
 
 from collector.client.recorder import Recorder
-from collector.protocol.kinds import NONE
+from collector.client.rows import add_memory
 from collector.pytorch.accelerator import accelerator_in_use
 from collector.pytorch.hooks import safely
 
@@ -41,25 +40,15 @@ class MemorySampler:
             recorder.add_row("facts", name="accelerator", value=found[0])
         if not recorder.gate.admits(recorder.step):
             return
+        samples: list[tuple[int | None, str, int]] = []
         with contextlib.suppress(OSError), open("/proc/self/statm", "rb") as file:
-            self._add(None, "APP", int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE"))
-        if found is not None:
-            self._sample_devices(found[1])
-
-    def _sample_devices(self, module: Any) -> None:
+            samples.append((None, "process", int(file.read().split()[1]) * mmap.PAGESIZE))
         # The allocator's own books. Asking the driver would make a context on every device.
-        for device in range(module.device_count() if hasattr(module, "memory_reserved") else 0):
-            if reserved := module.memory_reserved(device):
-                self._add(device, "APP", reserved)
-                self._add(device, "tensors", module.memory_allocated(device))
-
-    def _add(self, device: int | None, component: str, size_bytes: int) -> None:
-        step = self._recorder.step
-        self._recorder.add_row(
-            "memory",
-            time_ns=monotonic_ns(),
-            step=None if step == NONE else step,
-            device=device,
-            component=component,
-            size_bytes=size_bytes,
-        )
+        if found is not None and hasattr(module := found[1], "memory_reserved"):
+            for device in range(module.device_count()):
+                if reserved := module.memory_reserved(device):
+                    samples.append((device, "process", reserved))
+                    samples.append((device, "tensors", module.memory_allocated(device)))
+        time_ns = monotonic_ns()
+        for place, component, size_bytes in samples:
+            add_memory(recorder, size_bytes, place, component, time_ns)

@@ -34,7 +34,7 @@ class LabelTable:
                 continue
             texts = (label.name, label.op_type, label.engine, label.level, label.origin)
             self._size_bytes += _OVERHEAD_BYTES + sum(
-                map(len, (*texts, label.shapes, label.dtypes))
+                map(len, (*texts, label.shapes, label.dtypes, label.details))
             )
             if self._size_bytes > MAX_LABEL_BYTES:
                 raise ProtocolError(

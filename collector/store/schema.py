@@ -74,6 +74,7 @@ SCHEMAS: dict[str, pa.Schema] = {
         origin=_TEXT,
         shapes=_TEXT,
         dtypes=_TEXT,
+        details=_TEXT,
     ),
     "spans": _schema(
         client=_INT,
@@ -125,6 +126,21 @@ SCHEMAS: dict[str, pa.Schema] = {
         client=_INT, time_ns=_INT, step=_INT, device=pa.int32(), component=_TEXT, size_bytes=_INT
     ),
     "windows": _schema(client=_INT, time_ns=_INT, step=_INT, duration_ns=_INT),
+    "counters": _schema(client=_INT, id=_INT, name=_TEXT, value=_FLOAT),
+    "samples": _schema(client=_INT, time_ns=_INT, device=pa.int32(), name=_TEXT, value=_FLOAT),
+    "threads": _schema(client=_INT, thread=_INT, name=_TEXT),
+    "fusions": _schema(
+        client=_INT,
+        device=pa.int32(),
+        model_name=_TEXT,
+        model=_INT,
+        name=_TEXT,
+        originals=pa.list_(_TEXT),
+        input_bytes=_INT,
+        output_bytes=_INT,
+        weight_bytes=_INT,
+        workspace_bytes=_INT,
+    ),
     "warnings": _schema(text=_TEXT),
 }
 

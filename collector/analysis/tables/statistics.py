@@ -34,7 +34,7 @@ def op_statistic(data: Inputs) -> pa.Table:
     labels = data.labels
     if data.has_device_tasks:
         chunks, value, cores = (
-            data.spans(labels.is_kind(*DEVICE_KINDS)),
+            data.spans(labels.is_kind("kernel")),
             "duration_ns",
             labels["engine"],
         )
@@ -48,6 +48,25 @@ def op_statistic(data: Inputs) -> pa.Table:
         for each, share in shares(summarize(chunks, groups, value, "self_ns"))
     )
     return from_rows({"Device_id": TEXT, "OP Type": TEXT, "Core Type": TEXT} | _TIMES | _OURS, rows)
+
+
+@assembler(_DURATIONS, fed_by='collectives: torch.distributed, or spans of kind="communication"')
+def communication_statistic(data: Inputs) -> pa.Table:
+    labels = data.labels
+    chunks = data.spans(labels.is_kind("communication"))
+    if data.has_device_collectives:  # then most host spans are only their launches
+        runs_on_host = labels.matching("^(gloo|mpi):")
+        chunks = (
+            pick(chunk, real)
+            for chunk in chunks
+            if (real := (chunk["device"] >= 0) | runs_on_host[chunk["label"]]).any()
+        )
+    groups, names = labels.groups(labels.first_of("op_type", "name"))
+    rows = (
+        (device_name(each.device), *names[each.group], *_times(each, share), *_ours(each))
+        for each, share in shares(summarize(chunks, groups, "duration_ns", "self_ns"))
+    )
+    return from_rows({"Device_id": TEXT, "OP Type": TEXT} | _TIMES | _OURS, rows)
 
 
 @assembler(_DURATIONS, fed_by="host spans: collector.span(name)")

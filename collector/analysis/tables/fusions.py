@@ -1,0 +1,61 @@
+"""Which operators each fused kernel replaces."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+
+from collector.analysis.cells import INTEGER, REAL, TEXT, device_name, from_rows
+from collector.analysis.registry import Inputs, Needs, assembler
+from collector.protocol.kinds import NONE
+
+_INDUCTOR = r"(?:triton_[a-z]+|cpp)_fused_([A-Za-z_][A-Za-z0-9_]*?)_[0-9]+(?:_?[0-9de]+)?$"
+# Inductor joins operators' names with underscores, which many have themselves. These are the
+# words that continue a name, and the starts of those whose other words could stand alone.
+_CONTINUES = (
+    "backward|like|norm|jvp|dense|legit|functional|no|training|update|data|forward|strided|copy|"
+    "with|indices|tensor|format|dropout(?<=native_dropout)|loss|fill|put|scatter(?<=[et]_scatter)|"
+    "pool[123]d|mean(?<=var_mean)|softmax(?<=(?:log|afe)_softmax)|min(?<=clamp_min)|"
+    "max(?<=clamp_max)|view(?<=unsafe_view)|relu(?<=leaky_relu)|pad|nd|nearest[123]d|bilinear2d"
+)
+_LEADS = "native|logical|bitwise|new|adaptive|unsafe|index(?=_(?:add|select))"
+_OPERATOR = re.compile(
+    rf"(_?(?:(?:{_LEADS})_)?[A-Za-z0-9]+(?:_(?:{_CONTINUES})(?![A-Za-z0-9]))*)_?"
+)
+_PARTS = ("input", "output", "weight", "workspace")
+
+
+def originals(kernel: str) -> list[str]:
+    """The operators in a name such as `triton_poi_fused_add_native_layer_norm_3`."""
+    found = re.search(_INDUCTOR, kernel)
+    return _OPERATOR.findall(found[1]) if found else []
+
+
+@assembler(
+    Needs(columns=("device",), tables=("fusions",)),
+    fed_by="fusions: client.add_fusion, or torch.compile's kernels, which on the CPU show only "
+    "with TORCHINDUCTOR_CPP_ENABLE_KERNEL_PROFILE=1",
+)
+def fusion_op(data: Inputs) -> pa.Table:
+    rows, labels = [], data.labels
+    for each in data.table("fusions").to_pylist():
+        sizes = [each[f"{part}_bytes"] for part in _PARTS]
+        sizes.append(None if set(sizes) == {None} else sum(filter(None, sizes)))
+        device = device_name(NONE if each["device"] is None else each["device"])
+        names = (each["model_name"], each["model"], each["name"], ";".join(each["originals"] or ()))
+        rows.append((device, *names, *(s if s is None else s / 1024 for s in sizes), each["rank"]))
+    seen = set()
+    kind = "kernel" if data.has_device_tasks else "op"
+    for chunk in data.spans(labels.matching(_INDUCTOR) & labels.is_kind(kind)):
+        places = np.unique(np.column_stack([chunk[n] for n in ("rank", "device", "label")]), axis=0)
+        seen |= {(rank, at, labels["name"][label].as_py()) for rank, at, label in places.tolist()}
+    told = {(row[-1], row[3]) for row in rows}
+    rows += [
+        (device_name(at), None, None, name, ";".join(originals(name)), *[None] * 5, rank)
+        for rank, at, name in sorted(seen)
+        if (rank, name) not in told
+    ]
+    columns = {"Device_id": TEXT, "Model Name": TEXT, "Model ID": INTEGER}
+    columns |= {"Fusion Op": TEXT, "Original Ops": TEXT}
+    columns |= {f"Memory {part.title()}(KB)": REAL for part in (*_PARTS, "total")}
+    return from_rows(columns | {"Rank": INTEGER}, rows)

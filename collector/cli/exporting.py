@@ -1,0 +1,83 @@
+"""`export`: a run in another tool's format."""
+
+import contextlib
+import gzip
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from collector.cli import options
+from collector.cli.output import report_failures, warn
+from collector.cli.progress import progress
+from collector.cli.sources import open_sources, sources_argument
+from collector.errors import InputError
+
+
+@click.command()
+@sources_argument
+@click.option("--to", required=True, type=click.Choice(["perfetto", "msprof"]))
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    type=options.PATH,
+    help="A file for perfetto, else a new folder.",
+)
+@options.narrowing
+def export(sources: tuple[Path, ...], to: str, output: Path, narrowing: dict[str, Any]) -> int:
+    """Write runs or traces in another tool's format.
+
+    \b
+    Example:
+      collector export runs/first --to perfetto --steps 10-12 -o trace.json.gz
+    """
+    if any(output.exists() and source.exists() and output.samefile(source) for source in sources):
+        raise InputError(f"{output} is one of the sources. Choose another name.")
+    if output.is_dir() and to == "perfetto":
+        raise InputError(f"{output} is a folder. Give a file's name, such as trace.json.")
+    if to != "perfetto" and output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise InputError(f"{output} exists. Choose a new folder, so that two exports do not mix.")
+    failures: dict[str, Exception] = {}
+    with open_sources(sources, narrowing) as dataset:
+        from collector.analysis import losses
+        from collector.exporters import msprof, timeline
+
+        with progress("exporting"), whole_or_absent(output) as partial:
+            if to == "perfetto":
+                is_packed = output.suffix == ".gz"
+                with gzip.open(partial, "wt", 3) if is_packed else open(partial, "w") as file:
+                    timeline.write_perfetto(dataset, file)
+            else:
+                partial.mkdir()
+                failures = msprof.write_msprof(dataset, partial)
+        warn(losses.warnings(dataset))
+    print(output)
+    return report_failures(failures)
+
+
+@contextlib.contextmanager
+def whole_or_absent(path: Path) -> Iterator[Path]:
+    """A name to write under, which becomes `path` once the block has succeeded."""
+    if path.exists() and not path.is_file() and not path.is_dir():
+        yield path  # a pipe or a device
+        return
+    path = path.resolve()
+    partial = path.with_name(f".{path.name[:200]}.{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make {path.parent}: {error.strerror}. Check the path.") from None
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        if partial.is_dir():
+            shutil.rmtree(partial)
+        partial.unlink(missing_ok=True)
+
+
+COMMANDS = (export,)

@@ -1,0 +1,80 @@
+"""What every reader starts from: its sources, narrowed as the command line asks."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from collector.cli import options
+from collector.cli.allocator import use_system_allocator
+from collector.cli.output import say
+from collector.errors import InputError
+
+if TYPE_CHECKING:
+    from collector.analysis.dataset import Dataset, Selection
+
+sources_argument = click.argument("sources", nargs=-1, required=True, type=options.PATH)
+
+
+@contextlib.contextmanager
+def open_sources(sources: tuple[Path, ...], narrowing: Mapping[str, Any]) -> Iterator["Dataset"]:
+    """Run folders as they are, and traces through a run that lasts as long as the block."""
+    use_system_allocator()
+    from collector.analysis.dataset import Dataset
+    from collector.store import layout
+    from collector.store.reader import RunFolder
+
+    def is_run(path: Path) -> bool:
+        signs = (layout.MANIFEST, f"*/{layout.MANIFEST}", f"{layout.PARTS}/*/{layout.PART_INFO}")
+        return path.is_dir() and any(next(path.glob(sign), None) for sign in signs)
+
+    selection = _selection(narrowing)
+    folders = [RunFolder(path) for path in sources if is_run(path)]
+    with contextlib.ExitStack() as stack:
+        if traces := tuple(path for path in sources if not is_run(path)):
+            from collector.cli.destination import Request
+            from collector.cli.importing import import_traces
+
+            output = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="collector-")))
+            request = Request(
+                stem="", name=traces[0].resolve().name or "trace", output=output / "run"
+            )
+            folders.append(RunFolder(import_traces(traces, request)))
+        dataset = Dataset(folders, selection)
+        if narrowing and next(dataset.spans([], unfinished=True), None) is None:
+            flags = ", ".join(f"--{name}" for name in narrowing)
+            say(f"no span lies within {flags}. {_extent(dataset)}")
+        yield dataset
+
+
+def _selection(given: Mapping[str, Any]) -> "Selection":
+    from collector.analysis.dataset import Selection
+    from collector.protocol.capture import intervals
+
+    steps, ranks = (intervals(n, given[n]) if n in given else None for n in ("steps", "ranks"))
+    since, until = (round(given[n] * 1e9) if n in given else None for n in ("since", "until"))
+    if since is not None and until is not None and until < since:
+        raise InputError("--until is before --since. Both count from the run's first span.")
+    return Selection(steps=steps, ranks=ranks, since_ns=since, until_ns=until)
+
+
+def _extent(dataset: "Dataset") -> str:
+    from collector.analysis.cells import duration
+    from collector.analysis.dataset import Dataset
+
+    whole = Dataset(dataset.folders)
+    seen: dict[str, list[int]] = {"step": [], "rank": [], "start_ns": []}
+    for chunk in whole.spans(["step", "start_ns"], unfinished=True):
+        for name, values in seen.items():
+            known = chunk[name][chunk[name] != -1]
+            values += [int(known.min()), int(known.max())] if len(known) else []
+    if not seen["rank"]:
+        return "The run has none."
+    steps, ranks = (
+        f"{n}s {min(seen[n])}-{max(seen[n])}" if seen[n] else f"no {n}s" for n in ("step", "rank")
+    )
+    length = duration(max(seen["start_ns"]) - min(seen["start_ns"]))
+    return f"The run has {steps} and {ranks}, and lasts {length}."

@@ -1,0 +1,1 @@
+"""Writes a dataset in formats that other tools open."""

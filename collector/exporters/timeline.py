@@ -1,0 +1,207 @@
+"""A run as Chrome trace events, for Perfetto and for msprof's folder.
+
+Each span's `args` say all that the run knows of it, and metadata events hold the other tables, so
+that importers/exported.py gives the same run back.
+"""
+
+import itertools
+import json
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from collector.analysis import losses
+from collector.analysis.dataset import Columns, Dataset, grouped, pick
+from collector.exporters.lanes import assign_lanes
+from collector.protocol.kinds import NONE
+from collector.protocol.packets import ROW_TABLES
+
+_NUMBERS = ("id", "parent", "step", "self_ns", "thread", "device", "stream", "task", "blocks")
+_TEXTS = ("op_type", "engine", "level", "origin", "shapes", "dtypes", "details")
+_PIECE = 8192
+_STEPS = -2  # in place of a thread: steps have a track of their own
+
+
+def write_perfetto(dataset: Dataset, file: TextIO) -> None:
+    """Times count from the first event: Perfetto's floats would blur those of the epoch."""
+    timeline = _Timeline(dataset, is_msprof=False)
+    file.write(
+        f'{{"displayTimeUnit": "ns", "baseTimeNanoseconds": {timeline.base_ns}, "traceEvents": '
+    )
+    timeline.write(file)
+    file.write("}\n")
+
+
+def write_msprof_timeline(dataset: Dataset, file: TextIO) -> None:
+    _Timeline(dataset, is_msprof=True).write(file)
+
+
+class _Timeline:
+    def __init__(self, dataset: Dataset, *, is_msprof: bool) -> None:
+        self._dataset = dataset
+        self._is_msprof = is_msprof
+        self._spans = dataset.all_spans(["start_ns", "duration_ns", *_NUMBERS], unfinished=True)
+        self._tables = {name: dataset.table(name) for name in (*ROW_TABLES, "attributes")}
+        starts = [self._spans["start_ns"].min()] if len(self._spans["start_ns"]) else []
+        starts += [
+            pc.min(t["time_ns"]).as_py()
+            for t in self._tables.values()
+            if len(t) and "time_ns" in t.column_names
+        ]
+        self.base_ns = 0 if is_msprof else int(min(starts, default=0))
+        self._pids: dict[tuple[int, int], int] = {}
+        self._tids = itertools.count(1)
+        self._flows = itertools.count(1)
+        self._labels = [_label_fields(label) for label in dataset.labels.table.to_pylist()]
+
+    def write(self, file: TextIO) -> None:
+        dataset = self._dataset
+        header = {"format": 1, "base_ns": self.base_ns, "ranks": [c.rank for c in dataset.clients]}
+        header["warnings"] = losses.lasting_warnings(dataset)
+        file.write("[\n" + _metadata("collector_run", 0, 0, header))
+        by_client = {client: own for (client,), own in grouped(self._spans, "client")}
+        for client in range(len(dataset.clients)):
+            tables = {n: t.filter(pc.equal(t["process"], client)) for n, t in self._tables.items()}
+            events = self._rows(client, tables)
+            if client in by_client:
+                events = itertools.chain(
+                    self._span_events(client, by_client[client], tables), events
+                )
+            file.writelines(f",\n{event}" for event in events)
+        file.writelines(f",\n{event}" for event in self._process_names())
+        file.write("\n]")
+
+    def _time(self, nanoseconds: int) -> str:
+        text = _microseconds(nanoseconds - self.base_ns)
+        return f'"{text}"' if self._is_msprof else text
+
+    def _pid(self, client: int, device: int | None) -> int:
+        return self._pids.setdefault(
+            (client, NONE if device is None else device), len(self._pids) + 1
+        )
+
+    def _process_names(self) -> Iterator[str]:
+        for order, ((client, device), pid) in enumerate(sorted(self._pids.items())):
+            record = self._dataset.clients[client]
+            name = f"rank {record.rank}, " + (f"device {device}" if device != NONE else "host")
+            name += f" (pid {record.pid})" if record.pid and device == NONE else ""
+            if self._is_msprof:
+                name = "CANN" if device == NONE else "Ascend Hardware"
+                where = "CPU" if device == NONE else f"NPU {device}"
+                yield _metadata("process_labels", pid, 0, {"labels": where})
+            yield _metadata("process_name", pid, 0, {"name": name})
+            yield _metadata("process_sort_index", pid, 0, {"sort_index": order})
+
+    def _span_events(
+        self, client: int, spans: Columns, tables: dict[str, pa.Table]
+    ) -> Iterator[str]:
+        spans = pick(spans, np.lexsort((spans["id"], -spans["duration_ns"], spans["start_ns"])))
+        track = np.where(spans["device"] == NONE, spans["thread"], spans["stream"])
+        spans["track"] = np.where(
+            self._dataset.labels.is_kind("step")[spans["label"]], _STEPS, track
+        )
+        spans["row"] = np.arange(len(track))
+        spans["pid"], spans["tid"] = np.zeros((2, len(track)), np.int64)
+        names = {each["thread"]: each["name"] for each in tables["threads"].to_pylist()}
+        for (device, number), own in grouped(spans, "device", "track"):
+            pid, lanes = (
+                self._pid(client, device),
+                assign_lanes(own["start_ns"], own["duration_ns"]),
+            )
+            name = names.get(number) if device == NONE else None
+            name = name or f"{'thread' if device == NONE else 'stream'} {number}"
+            name = {_STEPS: "steps", NONE: "spans" if device == NONE else "tasks"}.get(number, name)
+            tids = [next(self._tids) for _ in range(lanes.max() + 1)]
+            for lane, tid in enumerate(tids):
+                yield _metadata(
+                    "thread_name", pid, tid, {"name": name + f" ({lane + 1})" * (lane > 0)}
+                )
+            spans["pid"][own["row"]], spans["tid"][own["row"]] = pid, np.array(tids)[lanes]
+        found = zip(
+            *(tables["attributes"][n].to_pylist() for n in ("id", "attributes")), strict=True
+        )
+        attributes = {span: text for span, raw in found if (text := _strict_json(raw))}
+        fields = ("label", "pid", "tid", "start_ns", "duration_ns", "unfinished", *_NUMBERS)
+        for at in range(0, len(track), _PIECE):
+            rows = zip(*(spans[name][at : at + _PIECE].tolist() for name in fields), strict=True)
+            for label, pid, tid, start, length, unfinished, *values in rows:
+                head, texts = self._labels[label]
+                more = "".join(
+                    [f',"{k}":{v}' for k, v in zip(_NUMBERS, values, strict=True) if v != NONE]
+                )
+                more += ',"unfinished":true' * unfinished
+                more += f',"attributes":{attributes[values[0]]}' if values[0] in attributes else ""
+                yield (
+                    f'{{"ph":"X",{head},"pid":{pid},"tid":{tid},"ts":{self._time(start)},'
+                    f'"dur":{_microseconds(length)},"args":{{"process":{client}{texts}{more}}}}}'
+                )
+        yield from self._arrows(spans)
+
+    def _arrows(self, spans: Columns) -> Iterator[str]:
+        tasks = np.flatnonzero((spans["device"] != NONE) & (spans["parent"] != NONE))
+        order = np.argsort(spans["id"])
+        launches = order[
+            np.minimum(
+                np.searchsorted(spans["id"], spans["parent"][tasks], sorter=order), len(order) - 1
+            )
+        ]
+        is_found = spans["id"][launches] == spans["parent"][tasks]
+        for pair in zip(launches[is_found].tolist(), tasks[is_found].tolist(), strict=True):
+            flow = next(self._flows)
+            for phase, row in zip(('"s"', '"f","bp":"e"'), pair, strict=True):
+                yield (
+                    f'{{"ph":{phase},"cat":"launch","name":"launch","id":{flow},"pid":{spans["pid"][row]},'
+                    f'"tid":{spans["tid"][row]},"ts":{self._time(int(spans["start_ns"][row]))}}}'
+                )
+
+    def _rows(self, client: int, tables: dict[str, pa.Table]) -> Iterator[str]:
+        for name in ROW_TABLES:
+            table = tables[name].drop_columns(["client", "rank", "process"])
+            if "value" in table.column_names and name != "facts":
+                table = table.filter(pc.is_finite(table["value"]))
+            for batch in table.to_batches(_PIECE):
+                rows = {"process": client, "table": name, "columns": batch.to_pydict()}
+                yield _metadata("collector_rows", 0, 0, rows)
+                for row in batch.to_pylist() if name in ("memory", "samples", "marks") else ():
+                    if name == "marks":
+                        event = {
+                            "ph": "i",
+                            "s": "p",
+                            "name": row["name"],
+                            "args": {"step": row["step"]},
+                        }
+                    elif name == "memory":
+                        event = {
+                            "ph": "C",
+                            "name": f"memory: {row['component']}",
+                            "args": {"bytes": row["size_bytes"] or 0},
+                        }
+                    else:
+                        event = {"ph": "C", "name": row["name"], "args": {"value": row["value"]}}
+                    event |= {"pid": self._pid(client, row["device"]), "tid": 0}
+                    yield f'{json.dumps(event)[:-1]}, "ts": {self._time(row["time_ns"])}}}'
+
+
+def _label_fields(label: dict[str, Any]) -> tuple[str, str]:
+    head = f'"cat":"{label["kind"]}","name":{json.dumps(label["name"])}'
+    return head, "".join(f',"{key}":{json.dumps(label[key])}' for key in _TEXTS if label[key])
+
+
+def _metadata(name: str, pid: int, tid: int, arguments: dict[str, Any]) -> str:
+    return json.dumps({"ph": "M", "name": name, "pid": pid, "tid": tid, "args": arguments})
+
+
+def _microseconds(nanoseconds: int) -> str:
+    whole, fraction = divmod(abs(nanoseconds), 1000)
+    return f"{'-' * (nanoseconds < 0)}{whole}.{fraction:03}"
+
+
+def _strict_json(text: str) -> str | None:
+    """A client's own text may be anything, and Python's JSON may hold NaN."""
+    try:
+        return json.dumps(dict(json.loads(text, parse_constant=str)), allow_nan=False)
+    except (ValueError, TypeError, RecursionError):
+        return None
