@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from collector.cli import options
-from collector.cli.allocator import use_system_allocator
 from collector.cli.output import say, write_table
+from collector.cli.tuning import tune_process
 from collector.errors import ServiceError
 from collector.printable import printable
 from collector.protocol.address import socket_path
@@ -58,7 +58,7 @@ def serve(
     Example:
       collector serve --listen unix:c.sock -o runs
     """
-    use_system_allocator()
+    tune_process()
     from collector.cli.foreground import run_service
     from collector.service.config import load_config
     from collector.service.core import Service

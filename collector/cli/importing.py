@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from collector.cli import options
-from collector.cli.allocator import use_system_allocator
 from collector.cli.output import say, warn
 from collector.cli.progress import progress
+from collector.cli.tuning import tune_process
 
 if TYPE_CHECKING:
     from collector.cli.destination import Request
@@ -29,7 +29,7 @@ def import_(traces: tuple[Path, ...], **given: Any) -> int:
     Example:
       collector import trace.json.gz -o runs/gemms --kernel-name '*gemm*'
     """
-    use_system_allocator()
+    tune_process()
     from collector.analysis.run import open_run
     from collector.cli.destination import Request
 

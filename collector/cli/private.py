@@ -5,12 +5,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from collector.cli.allocator import use_system_allocator
+from collector.cli.tuning import tune_process
 from collector.errors import CollectorError
 
 
 def main() -> None:
-    use_system_allocator()
+    tune_process()
     from collector.cli.destination import Request, open_destination
 
     given = json.loads(sys.argv[1])

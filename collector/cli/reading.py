@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from collector.cli import options
-from collector.cli.allocator import use_system_allocator
 from collector.cli.output import json_pieces, report_failures, say, screen_width, warn, write_table
 from collector.cli.progress import progress
 from collector.cli.sources import open_sources, sources_argument
+from collector.cli.tuning import tune_process
 from collector.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def summary(
       collector summary runs/first
       collector summary trace.json.gz --table task_time --format csv
     """
-    use_system_allocator()
+    tune_process()
     from collector.analysis.registry import ASSEMBLERS
 
     for name in names:

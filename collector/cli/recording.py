@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from collector.cli import options
-from collector.cli.allocator import use_system_allocator
 from collector.cli.output import say, screen_width
+from collector.cli.tuning import tune_process
 from collector.errors import CollectorError, InputError, NoServiceError
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def run(command: tuple[str, ...], **given: Any) -> int:
     Example:
       collector run -o runs/first --steps 10-20 -- python train.py
     """
-    use_system_allocator()
+    tune_process()
     from collector.cli import job
     from collector.cli.destination import Request, open_destination
 

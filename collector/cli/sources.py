@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from collector.cli import options
-from collector.cli.allocator import use_system_allocator
 from collector.cli.output import say
+from collector.cli.tuning import tune_process
 from collector.errors import InputError
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ sources_argument = click.argument("sources", nargs=-1, required=True, type=optio
 @contextlib.contextmanager
 def open_sources(sources: tuple[Path, ...], narrowing: Mapping[str, Any]) -> Iterator["Dataset"]:
     """Run folders as they are, and traces through a run that lasts as long as the block."""
-    use_system_allocator()
+    tune_process()
     from collector.analysis.dataset import Dataset
     from collector.store import layout
     from collector.store.reader import RunFolder

@@ -1,12 +1,13 @@
 """Opens a user's file as a stream of UTF-8 blocks, whether it is plain or gzipped."""
 
 import codecs
-import gzip
+import contextlib
 import io
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import BinaryIO
 
 from collector.errors import InputError
 
@@ -14,6 +15,9 @@ BLOCK_BYTES = 2 << 20
 MAX_TEXT_BYTES = 64 << 30
 MAX_RATIO = 250  # real traces pack about 20 to 1; gzip's best is 1,030
 _RATIO_FROM_BYTES = 32 << 20
+
+_GZIP = b"\x1f\x8b"
+_PACKED_BYTES = 128 << 10
 
 Progress = Callable[[int], None]
 
@@ -29,7 +33,7 @@ class TextFile:
         self.is_cut = False
         self._progress = progress
 
-    def blocks(self) -> Iterator[bytes]:
+    def blocks(self) -> Generator[bytes, None, None]:
         try:
             with open(self.path, "rb") as file:
                 yield from _as_utf8(self._unpacked(_Counted(file, self._progress), file.peek(2)))
@@ -38,17 +42,24 @@ class TextFile:
                 f"cannot read {self.path}: {error.strerror}. Check the path."
             ) from None
 
+    def blocks_ahead(self) -> Iterator[bytes]:
+        """The same, with the next block read and unpacked on another thread meanwhile."""
+        with contextlib.closing(self.blocks()) as blocks, ThreadPoolExecutor(1) as thread:
+            ahead = thread.submit(next, blocks, b"")
+            while block := ahead.result():
+                ahead = thread.submit(next, blocks, b"")
+                yield block
+
     def _unpacked(self, file: "_Counted", start: bytes) -> Iterator[bytes]:
-        is_packed = start[:2] == b"\x1f\x8b"
-        stream = gzip.GzipFile(fileobj=cast(BinaryIO, file)) if is_packed else file
         total, size = 0, self._block_bytes
+        read = _Gunzip(file).read if start[:2] == _GZIP else file.read
         while not self.is_cut:
             block = io.BytesIO()
             try:
                 # Piece by piece, so that all before a cut is kept.
-                while block.tell() < size and block.write(stream.read1(size)):
+                while block.tell() < size // 2 and block.write(read(size)):
                     pass
-            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            except (EOFError, zlib.error) as error:
                 if not total + block.tell():
                     raise InputError(
                         f"{self.path} is a damaged gzip file ({error}). Copy it again."
@@ -81,7 +92,27 @@ class _Counted:
         self._progress(len(data))
         return data
 
-    read1 = read
+
+class _Gunzip:
+    """Not `gzip`, which takes the GIL back after every 8 KiB and so cannot run ahead."""
+
+    def __init__(self, file: _Counted) -> None:
+        self._file = file
+        self._member = zlib.decompressobj(wbits=31)
+
+    def read(self, size: int) -> bytes:
+        while True:
+            packed = self._member.unconsumed_tail
+            if self._member.eof:  # several files may have been joined
+                packed = self._member.unused_data + self._file.read(2)
+                if not packed.startswith(_GZIP):
+                    return b""
+                self._member = zlib.decompressobj(wbits=31)
+            packed = packed or self._file.read(_PACKED_BYTES)
+            if data := self._member.decompress(packed, size):
+                return data
+            if not packed:
+                raise EOFError("it stops short")
 
 
 def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:

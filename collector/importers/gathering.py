@@ -72,7 +72,9 @@ class Gatherer:
         known = _PHASES.keys() | _TIMELESS | {"M", "C"}
         for phase in by_phase.keys() - known:  # some writers end the list with {}
             self.faults[UNKNOWN_PHASE] += sum(event != Event() for event in by_phase[phase])
-        self._add_spans([event for event in events if event.ph in _PHASES])
+        is_plain = by_phase.keys() & _PHASES.keys() == {"X"}
+        spans = by_phase["X"] if is_plain else [e for e in events if e.ph in _PHASES]
+        self._add_spans(spans, is_plain)
         self._add_names(by_phase["M"])
         self._add_samples(by_phase["C"])
         self._add_memory([e for e in by_phase["i"] if e.name == "[memory]"])
@@ -86,27 +88,35 @@ class Gatherer:
             return None
         return {name: np.concatenate([b.pop(name) for b in blocks]) for name in list(blocks[0])}
 
-    def _add_spans(self, events: list[Event]) -> None:
+    def _add_spans(self, events: list[Event], are_complete: bool) -> None:
         if not (count := len(events)):
             return
         arguments = decode_arguments(events, kineto.Arguments)
         keys: list[tuple[Any, ...]] = [
-            (event.cat, event.name, bytes(each.dims or each.old_dims), bytes(each.types))
+            (event.cat, event.name, bytes(dims), bytes(each.types))
+            if (dims := each.dims or each.old_dims)
+            else (event.cat, event.name, b"", b"")
             for event, each in zip(events, arguments, strict=True)
         ]
         block: Columns = {
-            "phase": np.array([_PHASES[event.ph] for event in events], np.int8),  # type: ignore[index]
+            "phase": np.full(count, COMPLETE, np.int8),
             "start_ns": times.from_json([event.ts for event in events]),
             "duration_ns": times.from_json([event.dur for event in events]),
-            "device": numbers([each.device for each in arguments], 2**31),
-            "stream": numbers([each.stream for each in arguments]),
             "task": numbers([each.correlation for each in arguments]),
             "external": numbers([each.external or each.old_external for each in arguments]),
-            "blocks": numbers([each.grid and kineto.blocks(each.grid) for each in arguments]),
         }
+        block |= {name: np.full(count, NONE) for name in ("device", "stream", "blocks")}
+        rows = [
+            row for row, a in enumerate(arguments) if a.device is not None or a.stream is not None
+        ]
+        tasks = [arguments[row] for row in rows]
+        block["device"][rows] = numbers([each.device for each in tasks], 2**31)
+        block["stream"][rows] = numbers([each.stream for each in tasks])
+        block["blocks"][rows] = numbers([each.grid and kineto.blocks(each.grid) for each in tasks])
         tracks: list[tuple[Any, ...]] = [(event.pid, event.tid) for event in events]
-        for row in np.flatnonzero(block["phase"]).tolist():
-            if (event := events[row]).ph not in ("B", "E"):
+        for row, event in enumerate(() if are_complete else events):
+            block["phase"][row] = _PHASES[str(event.ph)]
+            if event.ph not in ("X", "B", "E"):
                 tracks[row] = (event.pid, None, event.cat, bytes(event.id), bytes(event.id2))
         if others := {c for c in {event.cat for event in events} if not kineto.is_own_category(c)}:
             rows = [row for row, event in enumerate(events) if event.cat in others]
@@ -201,4 +211,5 @@ def decode_arguments(events: Sequence[Event], cls: type[T]) -> list[T]:
 
 
 def numbers(values: Iterable[Any], limit: int = 2**62) -> NDArray[np.int64]:
-    return np.array([v if type(v) is int and 0 <= v < limit else NONE for v in values], np.int64)
+    found = [v if type(v) is int and 0 <= v < limit else NONE for v in values]
+    return np.fromiter(found, np.int64, len(found))

@@ -59,7 +59,7 @@ class EventReader:
         self.faults: collections.Counter[str] = collections.Counter()
         self.is_cut = False
         self._file = file
-        self._blocks = file.blocks()
+        self._blocks = file.blocks_ahead()
         self._has_ended = False
 
     def __iter__(self) -> Iterator[list[Event]]:

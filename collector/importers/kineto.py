@@ -116,5 +116,4 @@ def _listed(raw: bytes) -> list[Any]:
 
 
 def blocks(grid: Any) -> int | None:
-    is_grid = isinstance(grid, list) and grid and all(type(each) is int for each in grid[:3])
-    return math.prod(grid[:3]) if is_grid else None
+    return math.prod(grid[:3]) if type(grid) is list and set(map(type, grid)) == {int} else None

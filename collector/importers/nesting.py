@@ -9,35 +9,25 @@ from collector.protocol.kinds import NONE
 
 # Old traces round starts and durations to microseconds apart, so a child can stick out by one.
 _SLACK_NS = 1000
-_PIECE = 1 << 16  # rows turned into Python numbers at a time
 
 
 def parents(track: NDArray[Any], start: NDArray[Any], end: NDArray[Any]) -> NDArray[np.int64]:
     """Each row's innermost enclosing row on its track. Rows on track NONE have none."""
+    found = np.full(len(start), NONE)
     order = np.lexsort((-end, start, track))
     order = order[track[order] != NONE]
-    found = np.full(len(start), NONE)
-    stack: list[tuple[int, int]] = []
-    current = None
-    for at in range(0, len(order), _PIECE):
-        rows = order[at : at + _PIECE]
-        piece = []
-        for row, on, begins, ends in zip(
-            rows.tolist(),
-            track[rows].tolist(),
-            start[rows].tolist(),
-            end[rows].tolist(),
-            strict=True,
-        ):
-            if on != current:
-                current, stack = on, []
-            while stack and ends > (outer := stack[-1][1]):
-                if begins < outer and ends <= outer + _SLACK_NS:
-                    break
-                stack.pop()
-            piece.append(stack[-1][0] if stack else NONE)
-            stack.append((row, ends))
-        found[rows] = piece
+    track, start, end = track[order], start[order], end[order]
+    # Each row tries the one before it. What cannot enclose that one cannot enclose this one either,
+    # so a row that fails takes over its candidate's candidate.
+    candidate = np.arange(len(order)) - 1
+    candidate[1:][track[1:] != track[:-1]] = NONE
+    rows = np.flatnonzero(candidate != NONE)
+    while len(rows):
+        outer = end[candidate[rows]]
+        rows = rows[end[rows] > outer + _SLACK_NS * (start[rows] < outer)]
+        candidate[rows] = candidate[candidate[rows]]
+        rows = rows[candidate[rows] != NONE]
+    found[order] = np.where(candidate == NONE, NONE, order[candidate])
     return found
 
 

@@ -20,6 +20,9 @@ def from_json(values: Sequence[Any]) -> NDArray[np.int64]:
 
 
 def from_text(texts: pa.Array) -> NDArray[np.int64]:
+    if pc.all(pc.ascii_is_decimal(texts)).as_py() and pc.max(pc.binary_length(texts)).as_py() <= 16:
+        whole = pc.cast(texts, pa.int64()).to_numpy()
+        return np.where(whole < _LIMIT_NS // 1000, whole * 1000, NO_TIME)
     try:
         if len(texts) and pc.max(pc.binary_length(texts)).as_py() > 24:
             raise pa.ArrowInvalid

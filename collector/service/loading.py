@@ -1,5 +1,6 @@
 """Finds the node that a config names, and builds it from its options."""
 
+import functools
 import importlib.metadata
 import importlib.util
 import inspect
@@ -46,10 +47,15 @@ def check_node(node: object) -> Node:
     return node
 
 
+@functools.cache  # it reads every distribution's metadata
+def _installed() -> importlib.metadata.EntryPoints:
+    return importlib.metadata.entry_points(group=ENTRY_POINTS)
+
+
 def _find(use: str, folder: Path) -> object:
     module, colon, name = use.rpartition(":")
     if not colon:
-        installed = importlib.metadata.entry_points(group=ENTRY_POINTS)
+        installed = _installed()
         if use not in installed.names:
             raise InputError(
                 f"no node named {use!r} is installed. {suggest(use, installed.names)} "

@@ -44,6 +44,10 @@ def read_log(path: Path) -> pa.Buffer:
         return file.read_buffer()
 
 
+def _texts(table: pa.Table) -> list[str]:
+    return [field.name for field in table.schema if pa.types.is_string(field.type)]
+
+
 def seal(part: Path, segment: int) -> int:
     """Seals one log file. Returns the change in the part's size."""
     source = layout.log_path(part, segment)
@@ -54,7 +58,7 @@ def seal(part: Path, segment: int) -> int:
         target = layout.table_path(part, name, segment)
         target.parent.mkdir(parents=True, exist_ok=True)
         temporary = part / layout.PARTIAL / f"{name}-{target.name}"
-        options = _SPAN_OPTIONS if name == "spans" else {}
+        options = _SPAN_OPTIONS if name == "spans" else {"use_dictionary": _texts(table)}
         with pa.OSFile(os.fsencode(temporary), "wb") as file:
             pq.write_table(table, file, compression="zstd", compression_level=1, **options)
         written += temporary.stat().st_size

@@ -172,3 +172,13 @@ def test_a_folder_is_one_run_of_ranks_and_what_it_skips_is_named():
 def test_a_trace_may_come_through_a_pipe():
     trace = json.dumps([{"ph": "X", "name": "piped", "ts": 1, "dur": 1}])
     assert "piped" in cli("summary", "/dev/stdin", input=trace).stdout
+
+
+def test_gzip_members_are_joined_and_a_cut_one_keeps_its_start():
+    events = b",".join(GOOD % (n, n) for n in range(5000))
+    packed = gzip.compress(b"[" + events[:999]) + gzip.compress(events[999:] + b"]")
+    Path("whole.gz").write_bytes(packed + bytes(9))
+    Path("cut.gz").write_bytes(packed[:-2000])
+    whole, cut = imported("whole.gz"), imported("cut.gz")
+    assert (whole.spans.stored, whole.warnings) == (5000, [])
+    assert 4000 < cut.spans.stored < 5000 and "cut off" in cut.warnings[0]

@@ -42,7 +42,7 @@ def op_summary(data: Inputs) -> pa.Table:
     wait[1:] = np.maximum(start[1:] - start[:-1] - tasks["duration_ns"][:-1], 0) * follows
     details = [_details(text) for text in labels["details"].to_pylist()]
 
-    usual = pa.array(["COMMUNICATION"] * len(labels), mask=~labels.is_kind("communication"))
+    usual = pa.array(["COMMUNICATION"] * len(labels), TEXT, mask=~labels.is_kind("communication"))
     engines = pc.coalesce(labels["engine"], usual) if on_device else pa.repeat("CPU", len(labels))
 
     def detail(key: str, kind: type = str) -> pa.ChunkedArray:
