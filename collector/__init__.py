@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from collector.service.embed import Server, serve
     from collector.service.events import Event, SpanBatch
     from collector.service.subscribers import Subscription
+    from collector.store.tensor_file import load_dump
 
 step = _ambient.step
 span = _ambient.span
@@ -30,6 +31,7 @@ _LAZY = {
     "Server": "collector.service.embed",
     "SpanBatch": "collector.service.events",
     "Subscription": "collector.service.subscribers",
+    "load_dump": "collector.store.tensor_file",
     "open_run": "collector.analysis.run",
     "serve": "collector.service.embed",
 }
@@ -48,6 +50,7 @@ __all__ = [
     "connect",
     "dump",
     "flush",
+    "load_dump",
     "open_run",
     "profile",
     "serve",

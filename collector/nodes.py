@@ -1,6 +1,7 @@
 """The public interface for handler nodes. `docs/nodes.md` shows how to write one."""
 
 from collector.protocol.capture import CaptureOptions
+from collector.protocol.dtypes import SAFETENSORS_NAMES
 from collector.protocol.kinds import DECIDED, IN_RANGE, UNFINISHED
 from collector.protocol.packets import (
     ROW_TABLES,
@@ -33,6 +34,7 @@ __all__ = [
     "DECIDED",
     "IN_RANGE",
     "ROW_TABLES",
+    "SAFETENSORS_NAMES",
     "UNFINISHED",
     "Attributes",
     "CaptureOptions",

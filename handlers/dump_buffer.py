@@ -22,7 +22,7 @@ class DumpBuffer(Node):
 
     async def client_closed(self, context: Context) -> None:
         for dump in self._open.pop(context).values():
-            dump.file.discard()
+            dump.discard()
 
     async def handle(self, packet: Dump | DumpChunk, context: Context) -> Packet:
         # Out of the dictionary while it is worked on, so that any failure ends the dump.
@@ -30,7 +30,7 @@ class DumpBuffer(Node):
         try:
             if isinstance(packet, Dump):
                 if dump is not None:
-                    dump.file.discard()  # its client gave up waiting for room
+                    dump.discard()  # its client gave up waiting for room
                 dump = _OpenDump(packet, context)
             if dump is None:
                 return packet
@@ -44,49 +44,32 @@ class DumpBuffer(Node):
             if dump.bytes_left:
                 self._open[context][packet.channel], dump = dump, None
             else:
-                dump.file.commit()
                 dump.announce(context)
         except (NoRoomError, OSError) as error:
             context.run.warn(f"dumps were dropped: {error}")
         finally:
             if dump is not None:
-                dump.file.discard()
+                dump.discard()
         return packet
 
 
 class _OpenDump:
     def __init__(self, dump: Dump, context: Context) -> None:
-        client = context.client
         self.bytes_left = dump.size_bytes
         self._dump = dump
         self._statistics = [Statistics(tensor.dtype) for tensor in dump.tensors]
         self._sizes_left = [tensor.size_bytes for tensor in dump.tensors]
         self._current = 0
-        metadata = {
-            "name": dump.name,
-            "rank": client.rank,
-            "pid": client.pid,
-            "step": dump.step if dump.step >= 0 else "",
-            "call": dump.call,
-            "device": dump.device if dump.device >= 0 else "host",
-            "physical_device": dump.physical_device,
-            "epoch_ns": dump.time_ns + client.epoch_offset_ns,
-        }
-        self._header = header(dump.tensors, {key: str(value) for key, value in metadata.items()})
-        # Short and plain, for a shell's sake. The call number keeps it unique.
-        plain = "".join(c if c.isascii() and c.isalnum() else "_" for c in dump.name[:80])
-        folders = call_path(client, dump.device, dump.step)
-        self.file: PendingFile = context.run.create_file(
-            ["dumps", *folders, f"{dump.call:06}-{plain}.safetensors"],
-            len(self._header) + self.bytes_left,
-        )
+        self._file = None if dump.stats_only else _create_file(dump, context)
+
+    def discard(self) -> None:
+        if self._file is not None:
+            self._file.discard()
 
     def add(self, data: memoryview) -> None:
-        if self._header:
-            self.file.write(self._header)
-            self._header = b""
         self._measure(data)
-        self.file.write(data)
+        if self._file is not None:
+            self._file.write(data)
         self.bytes_left -= len(data)
 
     def _measure(self, data: memoryview) -> None:
@@ -98,7 +81,10 @@ class _OpenDump:
             data = data[size:]
 
     def announce(self, context: Context) -> None:
-        dump, path = self._dump, self.file.path
+        dump, path = self._dump, None
+        if self._file is not None:
+            self._file.commit()
+            path = self._file.path
         key = {"client": context.client.id, "call": dump.call}
         step = dump.step if dump.step >= 0 else None
         place = {
@@ -117,7 +103,11 @@ class _OpenDump:
             "step": step,
             "time_ns": dump.time_ns,
             "size_bytes": dump.size_bytes,
-            "path": str(path.relative_to(context.run.path)),
+            "path": path and str(path.relative_to(context.run.path)),
+            **{
+                name: getattr(dump, name) or None
+                for name in ("role", "module", "node", "arguments")
+            },
         }
         context.append("dumps", [key | row | place])
         context.publish(
@@ -131,3 +121,33 @@ class _OpenDump:
                 details={"call": dump.call, **place},
             )
         )
+
+
+def _create_file(dump: Dump, context: Context) -> PendingFile:
+    client = context.client
+    metadata = {
+        "name": dump.name,
+        "module": dump.module,
+        "rank": client.rank,
+        "pid": client.pid,
+        "step": dump.step if dump.step >= 0 else "",
+        "call": dump.call,
+        "device": dump.device if dump.device >= 0 else "host",
+        "physical_device": dump.physical_device,
+        "epoch_ns": dump.time_ns + client.epoch_offset_ns,
+    }
+    start = header(dump.tensors, {key: str(value) for key, value in metadata.items()})
+    # Short and plain, for a shell's sake. The call number keeps it unique.
+    plain = "".join(c if c.isascii() and c.isalnum() else "_" for c in dump.name[:80])
+    names = [
+        "dumps",
+        *call_path(client, dump.device, dump.step),
+        f"{dump.call:06}-{plain}.safetensors",
+    ]
+    file = context.run.create_file(names, len(start) + dump.size_bytes)
+    try:
+        file.write(start)
+    except OSError:
+        file.discard()
+        raise
+    return file

@@ -16,6 +16,7 @@ from collector.nodes import (
     Configure,
     Context,
     Enable,
+    Event,
     Label,
     LabelColumn,
     Node,
@@ -89,9 +90,24 @@ class Profiler(Node):
             if packet.table in ROW_TABLES:  # a newer client may know more
                 client = np.full(len(packet), context.client.id)
                 context.append(packet.table, {**packet.columns, "client": client})
+            if packet.table == "findings":
+                self._announce(packet, context)
         else:
             self._enable(context)
         return packet
+
+    def _announce(self, findings: Rows, context: Context) -> None:
+        for values in zip(*findings.columns.values(), strict=True):
+            row = dict(zip(findings.columns, values, strict=True))
+            run, rank, step, name = (
+                context.run.name,
+                context.client.rank,
+                row.get("step"),
+                row.get("operator"),
+            )
+            context.publish(
+                Event(kind="nan", run=run, rank=rank, step=step, name=name, details=row)
+            )
 
     def _enable(self, context: Context) -> None:
         kinds = context.capture.kinds

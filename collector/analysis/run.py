@@ -3,11 +3,13 @@
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
 from collector.analysis import losses
 from collector.analysis.dataset import Dataset
+from collector.analysis.dumps import dumped_calls
 from collector.analysis.overview import overview
 from collector.analysis.registry import ASSEMBLERS
 from collector.analysis.text import overview_text
@@ -47,6 +49,18 @@ class Run:
     @property
     def table_names(self) -> list[str]:
         return list(dict.fromkeys([*ASSEMBLERS, *SCHEMAS, *self._folder.table_names()]))
+
+    def load_dump(self, call: int, *, rank: int = 0) -> dict[str, Any]:
+        """The numpy arrays of the dump that `collector dumps` lists with this call and rank.
+
+        Raises InputError if there is none, it has only statistics, or it fails its checksums.
+        """
+        found = [d for d in self._dataset.once(dumped_calls) if (d.call, d.rank) == (call, rank)]
+        if len(found) != 1:
+            remedy = "Load one by its path, with collector.load_dump." if found else ""
+            raise InputError(f"rank {rank} has {len(found)} dumps with the call {call}. {remedy}")
+        tensors: dict[str, Any] = found[0].load()
+        return tensors
 
     def table(self, name: str) -> pa.Table:
         """A summary table, or a stored one, whole and in memory. Raises InputError.

@@ -85,7 +85,7 @@ def overview_text(view: Overview, warnings: Sequence[str], width: int = DEFAULT_
                 + (f" ({', '.join(others)})" if others else "")
             )
     lines = [f"{printable(facts['run'])}: {', '.join(parts)}"]
-    lines += [line for each in view.findings for line in textwrap.wrap(each, width)]
+    lines += [line for each in view.findings for line in textwrap.wrap(printable(each), width)]
     for section in view.sections:
         table = section.table.rename_columns([section.title, *section.table.column_names[1:]])
         header, *rows = table_lines(table, width - 2, brief=True)

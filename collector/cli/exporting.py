@@ -19,7 +19,9 @@ from collector.errors import InputError
 
 @click.command()
 @sources_argument
-@click.option("--to", required=True, type=click.Choice(["perfetto", "msprof"]))
+@click.option(
+    "--to", required=True, type=click.Choice(["perfetto", "msprof", "npy", "ascend-dump"])
+)
 @click.option(
     "-o",
     "--output",
@@ -42,21 +44,27 @@ def export(sources: tuple[Path, ...], to: str, output: Path, narrowing: dict[str
     if to != "perfetto" and output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{output} exists. Choose a new folder, so that two exports do not mix.")
     failures: dict[str, Exception] = {}
+    damaged: list[str] = []
     with open_sources(sources, narrowing) as dataset:
         from collector.analysis import losses
-        from collector.exporters import msprof, timeline
+        from collector.analysis.dumps import dumped_calls
+        from collector.exporters import msprof, tensors, timeline
 
         with progress("exporting"), whole_or_absent(output) as partial:
             if to == "perfetto":
                 is_packed = output.suffix == ".gz"
                 with gzip.open(partial, "wt", 3) if is_packed else open(partial, "w") as file:
                     timeline.write_perfetto(dataset, file)
-            else:
+            elif to == "msprof":
                 partial.mkdir()
                 failures = msprof.write_msprof(dataset, partial)
-        warn(losses.warnings(dataset))
+            else:
+                partial.mkdir()
+                write = tensors.write_npy if to == "npy" else tensors.write_ascend
+                damaged = tensors.write_dumps(dumped_calls(dataset), partial, write)
+        warn([*damaged, *losses.warnings(dataset)])
     print(output)
-    return report_failures(failures)
+    return report_failures(failures) or (3 if damaged else 0)
 
 
 @contextlib.contextmanager

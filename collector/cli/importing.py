@@ -37,9 +37,12 @@ def import_(traces: tuple[Path, ...], **given: Any) -> int:
     imported = open_run(folder := import_traces(traces, Request(stem=stem, **given)))
     warn(imported.warnings)
     spans = imported.spans
-    say(f"{spans.stored:,} spans stored, {spans.filtered:,} filtered, {spans.dropped:,} dropped.")
+    for what, counts in (("spans", spans), ("dumps", imported.dumps)):
+        if counts.recorded:
+            fates = f"{counts.filtered:,} filtered, {counts.dropped:,} dropped"
+            say(f"{counts.stored:,} {what} stored, {fates}.")
     print(folder)
-    return 3 if spans.dropped else 0
+    return 3 if spans.dropped or imported.dumps.dropped else 0
 
 
 def import_traces(paths: tuple[Path, ...], request: "Request") -> Path:

@@ -7,7 +7,16 @@ from typing import NoReturn
 
 import click
 
-from collector.cli import background, capturing, exporting, importing, reading, recording
+from collector.cli import (
+    background,
+    capturing,
+    comparing,
+    exporting,
+    importing,
+    numbers,
+    reading,
+    recording,
+)
 from collector.cli.output import say
 from collector.errors import CollectorError, InputError, NoServiceError
 
@@ -24,7 +33,16 @@ def commands() -> None:
     """
 
 
-for _module in (recording, capturing, importing, reading, exporting, background):
+for _module in (
+    recording,
+    capturing,
+    importing,
+    reading,
+    numbers,
+    comparing,
+    exporting,
+    background,
+):
     for _command in _module.COMMANDS:
         commands.add_command(_command)
 

@@ -43,6 +43,12 @@ _CAPTURE: dict[str, dict[str, Any]] = {
         "metavar": "auto|on|off",
         "help": "Sample an accelerator's kernels (the default), take all, or take none.",
     },
+    "dump": {
+        "metavar": "stats|tensors",
+        "help": "Record the chosen operators' inputs and outputs.",
+    },
+    "find_nan": {"is_flag": True, "default": None, "help": "Name what makes the first NaN or Inf."},
+    "level": {"metavar": "op|module|step", "help": "Where those two look. Default: op."},
 }
 
 

@@ -51,6 +51,21 @@ def write_table(table: "pa.Table", output_format: str, stream: TextIO) -> None:
         stream.write("\n")
 
 
+def write_records(cls: type, records: Iterable[Any], output_format: str) -> None:
+    """Instances of an attrs class, as a table on stdout."""
+    write_table(records_table(cls, records), output_format, sys.stdout)
+
+
+def records_table(cls: type, records: Iterable[Any]) -> "pa.Table":
+    import attrs
+    import pyarrow as pa
+
+    listed = list(records)
+    return pa.table(
+        {name: [getattr(each, name) for each in listed] for name in attrs.fields_dict(cls)}
+    )
+
+
 def json_pieces(value: Any) -> Iterator[str]:
     """JSON in which a table is a list of objects, and a decimal keeps all its digits."""
     if hasattr(value, "column_names"):

@@ -1,4 +1,4 @@
-"""`summary`, `dumps` and `query`: the commands that print a run's tables."""
+"""`summary` and `query`: the commands that print a run's tables."""
 
 import sys
 from pathlib import Path
@@ -117,32 +117,6 @@ def _make_folder(folder: Path) -> None:
 
 
 @click.command()
-@sources_argument
-@options.narrowing
-@options.output_format
-def dumps(sources: tuple[Path, ...], narrowing: dict[str, Any], output_format: str) -> None:
-    """List the dumped tensors of runs.
-
-    \b
-    Example:
-      collector dumps runs/first --format csv
-    """
-    from collector.analysis import losses
-    from collector.analysis.dumps import list_dumps
-
-    with open_sources(sources, narrowing) as dataset:
-        table = list_dumps(dataset)
-        if output_format == "text" and sys.stdout.isatty():
-            table = table.drop_columns(
-                ["pid", "norm", "checksum", "physical_device", "path", "time(us)"]
-            )
-        write_table(table, output_format, sys.stdout)
-        if not len(table):
-            say("there are no dumps. Make some with collector.dump(name, inputs, outputs).")
-        warn(losses.warnings(dataset))
-
-
-@click.command()
 @click.argument("sql")
 @sources_argument
 @options.narrowing
@@ -166,4 +140,4 @@ def query(
         warn(losses.warnings(dataset))
 
 
-COMMANDS = (summary, dumps, query)
+COMMANDS = (summary, query)

@@ -44,7 +44,8 @@ def open_sources(sources: tuple[Path, ...], narrowing: Mapping[str, Any]) -> Ite
             )
             folders.append(RunFolder(import_traces(traces, request)))
         dataset = Dataset(folders, selection)
-        if narrowing and next(dataset.spans([], unfinished=True), None) is None:
+        is_empty = narrowing and next(dataset.spans([], unfinished=True), None) is None
+        if is_empty and not len(dataset.table("dumps")):
             flags = ", ".join(f"--{name}" for name in narrowing)
             say(f"no span lies within {flags}. {_extent(dataset)}")
         yield dataset

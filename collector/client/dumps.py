@@ -1,19 +1,18 @@
 """`dump`: tensors go through the staging ring in chunks."""
 
-import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from collector.client import identity
+from collector.client.arrays import as_array, device_of
 from collector.client.recorder import Recorder
 from collector.client.warn import warn_once
 from collector.client.writer import MAX_NAME_CHARS
 from collector.protocol import codec
-from collector.protocol.dtypes import DTYPES
 from collector.protocol.kinds import NONE
 from collector.protocol.memory import DUMPS, tail_word
 from collector.protocol.packets import Dump, Tensor
@@ -31,75 +30,83 @@ def dump(
     device: int | None,
     physical_device: int | str | None,
 ) -> None:
-    """Copies the tensors out of the job. It never raises: a dump that fails is counted."""
-    writer = recorder.writer
-    time_ns = time.monotonic_ns()
+    name = str(name)[:MAX_NAME_CHARS]
+    values = {**_numbered("input", inputs), **_numbered("output", outputs)}
+    if is_captured(recorder, name, NONE if not isinstance(device, int) else device):
+        send_dump(recorder, name, values, device=device, physical_device=physical_device)
+
+
+def send_dump(
+    recorder: Recorder,
+    name: str,
+    values: Mapping[str, Any],
+    *,
+    device: int | None = None,
+    physical_device: int | str | None = None,
+    **fields: Any,
+) -> int | None:
+    """Copies the tensors out of the job and returns the call's number. A failure is counted."""
+    writer, time_ns = recorder.writer, time.monotonic_ns()
     try:
-        name = str(name)[:MAX_NAME_CHARS]
+        if len(values) > MAX_TENSORS:
+            raise ValueError(f"it has over {MAX_TENSORS:,} tensors")
+        arrays = {key: array for key, value in values.items() if (array := as_array(value))}
+        if device is None:
+            device = next((d for d in map(device_of, values.values()) if d is not None), None)
         logical = NONE if device is None else range(2**31)[device]
-        if not _is_captured(recorder, name, logical):
-            writer.count("dumps_filtered")
-            return
-        arrays = {**_arrays("input", inputs), **_arrays("output", outputs)}
-        if len(arrays) > MAX_TENSORS:
-            raise ValueError(f"it has over {MAX_TENSORS} tensors")
     except Exception as error:  # converting a foreign tensor may raise anything
         warn_once("dump", f"the dump of {name!r} was dropped: {error}")
         writer.count("dumps_dropped")
-        return
+        return None
+    if len(arrays) < len(values):
+        warn_once(
+            "no data", "meta, nested, subclass and huge sparse tensors are left out of dumps."
+        )
     if physical_device is None:
         physical_device = "" if logical == NONE else identity.physical_device(logical)
+    fields = {key: v[:MAX_NAME_CHARS] if isinstance(v, str) else v for key, v in fields.items()}
     header = Dump(
-        name=name,
+        name=name[:MAX_NAME_CHARS],
         call=next(recorder.dump_calls),
         time_ns=time_ns,
-        step=recorder.step,
         device=logical,
         physical_device=str(physical_device)[:MAX_NAME_CHARS],
-        decided=recorder.dump_rule is not None,
-        tensors=tuple(
-            Tensor(name=n, dtype=_name(a.dtype), shape=a.shape) for n, a in arrays.items()
-        ),
+        decided=True,
+        tensors=tuple(Tensor(name=n, dtype=a.dtype, shape=a.data.shape) for n, a in arrays.items()),
+        **{"step": recorder.step, "stats_only": recorder.options.dump == "stats", **fields},
     )
     with writer.guards[DUMPS] as alone:
         if not (alone and _stage(recorder, codec.encode(header))):
             writer.count("dumps_dropped")
-            return
+            return None
         # From here the service counts the dump: as dropped, if its bytes stop short.
         for array in arrays.values():
-            for chunk in _chunks(array):
+            for chunk in _chunks(array.data):
                 prefix = codec.chunk_prefix(len(chunk), writer.rings[DUMPS].head)
                 if not _stage(recorder, prefix, chunk):
-                    return
+                    return None
+    return header.call
 
 
-def _is_captured(recorder: Recorder, name: str, device: int) -> bool:
+def is_captured(recorder: Recorder, name: str, device: int = NONE) -> bool:
+    """Applies the launch rule to a dump, and counts it if it is filtered."""
     rule = recorder.dump_rule
     if rule is None:
         return True
     scope = recorder.scope()
-    if scope.captured is not None:
-        return scope.captured
-    recorder.writer.label(name, "op")  # so that the service can suggest it if nothing matches
-    return recorder.gate.admits_launches(recorder.step) and rule.decide(
-        name, device, scope.in_range
-    )
+    captured = scope.captured
+    if captured is None:
+        recorder.writer.label(name, "op")  # so that the service can suggest it if nothing matches
+        is_counted = recorder.gate.admits_launches(recorder.step)
+        captured = is_counted and rule.decide(name, device, scope.in_range)
+    recorder.writer.count("dumps_filtered", not captured)
+    return captured
 
 
-def _arrays(role: str, given: Any) -> dict[str, NDArray[Any]]:
-    arrays = {}
-    for index, value in enumerate(given if isinstance(given, list | tuple) else [given]):
-        if value is None:
-            continue  # an optional argument: the others keep their numbers
-        array = arrays[f"{role}.{index}"] = np.asarray(value)
-        if _name(array.dtype) not in DTYPES:
-            raise ValueError(f"{role} {index} has dtype {array.dtype}; convert it to a numeric one")
-    return arrays
-
-
-@functools.lru_cache(maxsize=64)  # numpy works a name out in Python, each time
-def _name(dtype: np.dtype[Any]) -> str:
-    return dtype.name
+def _numbered(role: str, given: Any) -> dict[str, Any]:
+    """None is an optional argument: the others keep their numbers."""
+    listed = given if isinstance(given, list | tuple) else [given]
+    return {f"{role}.{index}": value for index, value in enumerate(listed) if value is not None}
 
 
 def _chunks(array: NDArray[Any]) -> Iterator[memoryview]:

@@ -153,6 +153,7 @@ class Recorder:
 
     def become_helper(self) -> None:
         self.is_helper = True
+        self._changed()
         self.send(Progress(done=None))
 
     def _changed(self) -> None:

@@ -160,7 +160,7 @@ class _Timeline:
     def _rows(self, client: int, tables: dict[str, pa.Table]) -> Iterator[str]:
         for name in ROW_TABLES:
             table = tables[name].drop_columns(["client", "rank", "process"])
-            if "value" in table.column_names and name != "facts":
+            if name in ("counters", "samples"):
                 table = table.filter(pc.is_finite(table["value"]))
             for batch in table.to_batches(_PIECE):
                 rows = {"process": client, "table": name, "columns": batch.to_pydict()}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from collector.importers.ascend_timeline import NO_MODEL, collective_type
+from collector.importers.ascend_timeline import COMPUTES, NO_MODEL, collective_type
 from collector.importers.sheets import Batch, Sheet, key_of
 from collector.importers.times import NO_TIME
 from collector.importers.trace import Columns, Meaning, Numbering, Trace
@@ -118,7 +118,7 @@ def _meaning(row: dict[str, str]) -> Meaning:
         kind, op_type = "communication", op_type or collective_type(name)
     elif copy := next((w for w in ("MEMCPY", "MEMSET") if engine.upper().startswith(w)), None):
         kind, name = copy.lower(), name or engine
-    elif not name and not op_type:
+    elif not (name or op_type) and engine and not COMPUTES.match(engine):
         kind = "range"  # task_time's markers and waits, which are not tasks
     return Meaning(
         name,

@@ -15,7 +15,7 @@ from collector.importers.trace import Columns, Meaning
 NO_MODEL = 4294967295
 _COLLECTIVES = ("HCCL", "Communication")
 _ROLES = ("Ascend Hardware", "CANN", "Overlap Analysis", *_COLLECTIVES)
-_COMPUTES = re.compile(r"(KERNEL_)?(AI_?(CORE|CPU|VEC)|MIX_AI|DSA|DVPP)")
+COMPUTES = re.compile(r"(KERNEL_)?(AI_?(CORE|CPU|VEC)|MIX_AI|DSA|DVPP)")
 _MARKS = {"FP Start": "forward_start", "BP End": "backward_end", "Iteration End": "step_end"}
 
 
@@ -65,7 +65,7 @@ class Timeline:
         model = facts.get("model", "")
         is_model = model.isdecimal() and int(model[:18]) != NO_MODEL
         details = json.dumps({"model": int(model[:18])}) if is_model else ""
-        if _COMPUTES.match(engine):
+        if COMPUTES.match(engine):
             return Meaning(name, "kernel", engine=engine, details=details)
         if name.upper().startswith(("MEMCPY", "MEMSET")):
             return Meaning(name, name[:6].lower(), engine=engine or name, details=details)

@@ -4,10 +4,12 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import attrs
 import numpy as np
 
 from collector.client.connection import Connection
 from collector.errors import ServiceError
+from collector.importers.ascend_dumps import dump_packets
 from collector.importers.trace import Trace, nearest
 from collector.protocol.capture import CaptureOptions
 from collector.protocol.kinds import ENCLOSING_KINDS, IN_RANGE, NONE
@@ -51,8 +53,9 @@ def send(trace: Trace, path: str, *, run: str, capture: Mapping[str, Any]) -> Co
         options = CaptureOptions()
         while isinstance(packet := connection.expect((Rule, Welcome), _PATIENCE_S), Rule):
             options = CaptureOptions.parse(packet.capture)
+        start = f"{trace.path.name}: "
         for note in trace.notes:
-            connection.send(Note(text=f"{trace.path.name}: {note}"[:4096]))
+            connection.send(Note(text=(start + note.removeprefix(start))[:4096]))
         for packet in _packets(trace, options):
             connection.send(packet)
         connection.send(Flush())
@@ -77,6 +80,8 @@ def _packets(trace: Trace, options: CaptureOptions) -> Iterator[Packet]:
     for at in range(0, len(attributes), _BATCH_TEXTS):
         keys, texts = zip(*attributes[at : at + _BATCH_TEXTS], strict=True)
         yield Attributes(spans=list(keys), values=list(texts))
+    for dump, path, start in trace.dumps:
+        yield from dump_packets(attrs.evolve(dump, stats_only=options.dump == "stats"), path, start)
     if options.has_rank(trace.rank or 0):
         for table, given in trace.tables:
             yield from _rows(table, given)

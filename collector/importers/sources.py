@@ -10,15 +10,15 @@ from pathlib import Path
 import attrs
 
 from collector.errors import InputError
-from collector.importers import ascend_rows, ascend_tasks, exported, sheets
+from collector.importers import ascend_dumps, ascend_rows, ascend_tasks, exported, sheets
 from collector.importers.chrome import read_chrome
 from collector.importers.files import Progress, TextFile
 from collector.importers.finishing import finish
 from collector.importers.trace import Trace
 
 MAX_FILES = 100_000
-MAX_DEPTH = 5
-TIMELINE, TASKS, TASK_TIME = "timeline", "op_summary", "task_time"
+MAX_DEPTH = 7
+TIMELINE, TASKS, TASK_TIME, DUMPS = "timeline", "op_summary", "task_time", "dumps"
 _ASCEND_TIMELINE = re.compile(r"trace_view|msprof_[0-9s]", re.IGNORECASE)
 _NOT_TRACES = re.compile(r"profiler_(info|meta)|communication|manifest|sample|info\.json")
 _SLICE = re.compile(r"_slice_[0-9]+|(?<=^msprof)(_[0-9]{1,6}){3}(?=\.)")
@@ -56,6 +56,11 @@ def find_sources(paths: Sequence[Path]) -> list[Source]:
                 by_folder[each.parent][each] = content
             elif ".json" in each.name.lower() and not _NOT_TRACES.match(each.name):
                 notes.append(f"{each} is not a trace, and was skipped.")
+    dumps = collections.defaultdict(list)
+    for files in by_folder.values():
+        for each in [each for each, content in files.items() if content == DUMPS]:
+            dumps[_process_folder(each)].append(each)
+            del files[each]
     # torch_npu's folder has all that is in the msprof folder beside it, and more.
     preferred = {f.parent for f in by_folder if f.name == "ASCEND_PROFILER_OUTPUT"}
     sources = [
@@ -64,8 +69,14 @@ def find_sources(paths: Sequence[Path]) -> list[Source]:
         if folder.name != "mindstudio_profiler_output" or folder.parent.parent not in preferred
         for source in _group(files)
     ]
+    sources += [Source({DUMPS: own}) for own in dumps.values()]
     sources[0].notes += notes
     return sources
+
+
+def _process_folder(dump: Path) -> Path:
+    """One process's dumps lie in a numbered folder for each step."""
+    return dump.parent.parent if dump.parent.name.isdecimal() else dump.parent
 
 
 def _files_in(folder: Path) -> Iterator[Path]:
@@ -100,6 +111,8 @@ def _content(path: Path, *, is_named: bool) -> str | None:
         start = next(TextFile(path, block_bytes=1 << 18).blocks(), b"")
     except InputError:
         return None
+    if ascend_dumps.is_dump(path, start) and b"\0" in start[:8]:
+        return DUMPS
     if re.match(rb"\s*[\[{]", start):
         is_trace = re.search(rb'"(traceEvents|schemaVersion|ph)"\s*:', start, re.IGNORECASE)
         return TIMELINE if is_trace else None
@@ -155,8 +168,9 @@ def _add_tables(trace: Trace, source: Source, progress: Progress) -> None:
         paths = source.files.get(table, [])
         return [sheets.Sheet(TextFile(path, progress), _table_of) for path in paths]
 
-    if source.files.keys() != {TIMELINE} and not trace.has("facts"):
+    if source.files.keys() - {TIMELINE, DUMPS} and not trace.has("facts"):
         trace.add("facts", [{"name": "accelerator", "value": "npu"}])
+    ascend_dumps.add_dumps(trace, source.files.get(DUMPS, []))
     if TASKS in source.files:
         ascend_tasks.add_tasks(trace, opened(TASKS))
     if TASK_TIME in source.files:
@@ -181,5 +195,6 @@ def _rank_beside(path: Path, default: int) -> int:
         ]
         if len(infos) == 1 and infos[0]:
             return int(infos[0][1])
-    in_name = re.search(r"rank[-_]?([0-9]{1,9})(?![0-9])", path.name, re.IGNORECASE)
+    name = _process_folder(path).name if ascend_dumps.NAME.fullmatch(path.name) else path.name
+    in_name = re.search(r"rank[-_]?([0-9]{1,9})(?![0-9])", name, re.IGNORECASE)
     return int(in_name[1]) if in_name else default

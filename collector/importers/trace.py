@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from collector.errors import InputError
 from collector.protocol.kinds import NONE
-from collector.protocol.packets import MAX_LABEL_ID, SPAN_COLUMNS
+from collector.protocol.packets import MAX_LABEL_ID, SPAN_COLUMNS, Dump
 
 Columns = dict[str, NDArray[Any]]
 
@@ -60,6 +60,7 @@ class Trace:
     spans: Columns = attrs.field(factory=lambda: no_spans(0))
     attributes: dict[int, str] = attrs.field(factory=dict)
     tables: list[tuple[str, dict[str, Any]]] = attrs.field(factory=list)
+    dumps: list[tuple[Dump, Path, int]] = attrs.field(factory=list)  # with where their data is
     rank: int | None = None
     notes: list[str] = attrs.field(factory=list)
 
@@ -67,8 +68,10 @@ class Trace:
         return len(self.spans["label"])
 
     def check(self) -> None:
-        if not len(self) and not any(name not in ("facts", "threads") for name, _ in self.tables):
-            why = " ".join(self.notes).capitalize() or (
+        if not (len(self) or self.dumps) and not any(
+            name not in ("facts", "threads") for name, _ in self.tables
+        ):
+            why = " ".join(note[0].upper() + note[1:] for note in self.notes[:3]) or (
                 "Check that the profiler ran while the job did some work."
             )
             raise InputError(f"{self.path} holds no timed events. {why}")

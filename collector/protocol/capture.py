@@ -32,6 +32,9 @@ class CaptureOptions:
     paused: bool = False
     num_steps: int | None = None
     device_kernels: str = "auto"
+    dump: str | None = None
+    find_nan: bool = False
+    level: str = "op"
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -53,7 +56,9 @@ class CaptureOptions:
     @property
     def selects_launches(self) -> bool:
         """Whether the launch rule can say no."""
-        return bool(self.given().keys() - {"record", "kill", "device_kernels"})
+        return bool(
+            self.given().keys() - {"record", "kill", "device_kernels", "dump", "find_nan", "level"}
+        )
 
     @property
     def kinds(self) -> tuple[str, ...]:
@@ -182,5 +187,8 @@ _READERS: dict[str, Any] = {
     "record": _kinds,
     "paused": _switch,
     "num_steps": _count,
+    "dump": _one_of("stats", "tensors"),
+    "find_nan": _switch,
+    "level": _one_of("op", "module", "step"),
     "device_kernels": _one_of("auto", "on", "off"),
 }

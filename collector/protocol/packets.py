@@ -199,7 +199,17 @@ class Rows(Numbered):
         return max(map(len, self.columns.values()), default=0)
 
 
-ROW_TABLES = ("facts", "marks", "memory", "windows", "counters", "fusions", "samples", "threads")
+ROW_TABLES = (
+    "facts",
+    "marks",
+    "memory",
+    "windows",
+    "counters",
+    "fusions",
+    "samples",
+    "threads",
+    "findings",
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -230,6 +240,11 @@ class Dump(Numbered):
     device: Index = NONE
     physical_device: Text = ""
     decided: bool = False
+    stats_only: bool = False
+    role: Text = "call"  # or op, module, step, weights, batch or finding
+    module: Text = ""
+    node: Text = ""  # of the autograd graph, for a call in a backward pass
+    arguments: Text = ""  # JSON of what was not a tensor
 
     def __attrs_post_init__(self) -> None:
         if len({tensor.name for tensor in self.tensors}) != len(self.tensors):

@@ -64,11 +64,12 @@ def _flags() -> list[str]:
     home = Path(torch.__file__).parent
     return [
         "-std=c++20" if torch.__version__ >= "2.10" else "-std=c++17",
-        *("-O2", "-shared", "-fPIC", "-fvisibility=hidden"),
+        *("-O3", "-shared", "-fPIC", "-fvisibility=hidden"),
         "-DNDEBUG",  # RecordFunction has other fields without it
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch._C._GLIBCXX_USE_CXX11_ABI)}",
         *(["-DCOLLECTOR_DISTRIBUTED"] if torch.distributed.is_available() else []),
         *("-isystem", str(home / "include"), f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu"),
+        "-ltorch_python",
     ]
 
 

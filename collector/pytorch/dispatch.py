@@ -9,7 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from collector.client.frame import Frame
 from collector.client.recorder import Recorder
-from collector.pytorch.hooks import untraced
+from collector.protocol.operators import OVERWRITING
+from collector.pytorch import calls
+from collector.pytorch.calls import Call, Listener, copies, tensors_in
+from collector.pytorch.hooks import safely, untraced
 
 MAX_LISTED = 30
 MAX_SHAPED_LABELS = 80_000
@@ -33,7 +36,9 @@ class DispatchObserver:
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        self.has_shed_shapes = False
+        self.has_shed_shapes = self.has_failed_check = False
+        self.listener: Listener | None = None
+        self._in_graph = 0
         self._mode = _Mode()
         self._ranges: list[tuple[object, Frame]] = []
 
@@ -49,6 +54,15 @@ class DispatchObserver:
 
     def close(self) -> None:
         pass
+
+    def update(self) -> None:
+        pass
+
+    def add_busy(self, change: int) -> None:
+        pass  # the listener turns dispatch modes off for its own work
+
+    def add_in_graph(self, change: int) -> None:
+        self._in_graph += change
 
     def new_id(self) -> int:
         self.recorder.last_id = number = self.recorder.last_id + 1
@@ -72,7 +86,14 @@ class DispatchObserver:
         attributes = _collective(name, arguments) if name.startswith("c10d::") else None
         frame = recorder.begin(name, "op", attributes, details=details)
         try:
-            return operator(*arguments, **options)
+            wants = 0 if self.listener is None or self._in_graph else self.listener.wants
+            if recorder.scope().captured is False:
+                wants &= ~calls.DUMPS
+            if self.listener is None or not wants & (
+                calls.DUMPS | calls.NOT_FINITE | calls.COLLECTIVES
+            ):
+                return operator(*arguments, **options)
+            return _checked(self.listener, wants, operator, arguments, options)
         finally:
             if frame is not None:
                 recorder.end(frame, monotonic_ns())
@@ -103,6 +124,43 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
         if observer is None or not hasattr(func, "_schema"):
             return func(*args, **kwargs or {})
         return observer.call(func, args, kwargs or {})
+
+
+def _checked(
+    listener: Listener,
+    wants: int,
+    operator: Any,
+    arguments: tuple[Any, ...],
+    options: dict[str, Any],
+) -> Any:
+    """What observer/checks.h does."""
+    schema = operator._schema
+    if schema.name.startswith("c10d::"):
+        if wants & calls.COLLECTIVES:
+            safely(listener.take_call, Call(schema.name, tensors_in(arguments)), calls.COLLECTIVES)
+        return operator(*arguments, **options)
+    if not (reasons := wants & (calls.DUMPS | calls.NOT_FINITE)):
+        return operator(*arguments, **options)
+    if torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(arguments).values()):
+        # Autograd is above us, and has made this operator's node already.
+        safely(listener.note_forward, schema.name, torch.autograd._get_sequence_nr() - 1)
+    call, written = Call(schema.name), []
+    for index, argument in enumerate(schema.arguments):
+        value = arguments[index] if index < len(arguments) else options.get(argument.name)
+        found = tensors_in(value, str(index))
+        if type(value) in (int, float):
+            call.scalars[str(index)] = float(value)  # type: ignore[arg-type]
+        if is_written := argument.alias_info is not None and argument.alias_info.is_write:
+            written.append(value)
+        if not (argument.is_out or (index == 0 and OVERWRITING.match(schema.name))):
+            call.inputs |= copies(found) if is_written else found
+            call.originals |= found
+    result = operator(*arguments, **options)
+    call.outputs = tensors_in(result if schema.returns else written)
+    is_view = not written and all(each.alias_info is not None for each in schema.returns)
+    if call.outputs and (not is_view or wants & calls.VIEWS):
+        safely(listener.take_call, call, reasons & calls.DUMPS if is_view else reasons)
+    return result
 
 
 def _modes() -> list[Any]:

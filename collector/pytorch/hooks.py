@@ -9,8 +9,8 @@ import torch
 from collector.client.warn import warn_once
 
 F = TypeVar("F", bound=Callable[..., Any])
-Leave = Callable[[], object]
-Enter = Callable[[tuple[Any, ...]], Leave | None]
+Leave = Callable[[Any], object]  # takes the result, or None if the call raised
+Enter = Callable[[tuple[Any, ...], dict[str, Any]], Leave | None]
 
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
 
@@ -43,13 +43,13 @@ def wrapped(original: Callable[..., Any], enter: Enter) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if _is_compiling():  # all that dynamo sees of this function
             return original(*args, **kwargs)
-        leave = safely(enter, args)
+        leave, result = safely(enter, args, kwargs), None
         if leave is None:
             return original(*args, **kwargs)
         try:
-            return original(*args, **kwargs)
+            return (result := original(*args, **kwargs))
         finally:
-            safely(leave)
+            safely(leave, result)
 
     return untraced(wrapper, with_callees=False)
 

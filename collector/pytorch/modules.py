@@ -12,7 +12,8 @@ from typing import Any, Protocol
 import torch
 
 from collector.client.recorder import Recorder
-from collector.pytorch.hooks import Leave, untraced, wrapped
+from collector.pytorch.checking import Numbers
+from collector.pytorch.hooks import Leave, safely, untraced, wrapped
 from collector.pytorch.module_names import ModuleNames
 from collector.pytorch.native import NativeObserver
 
@@ -20,7 +21,8 @@ NAMES = ModuleNames()
 
 # What the wrapper reads. It runs for every module, so it reads no more than it must.
 _spans: "ModuleSpans | None" = None  # None while there is nothing to do
-_begin: Callable[[object], bool] = untraced(lambda module: False)
+_never = untraced(lambda module: False)
+_begin: Callable[[object], bool] = _never
 _end: Callable[[object], bool] = _begin
 
 
@@ -36,7 +38,10 @@ class _Thread(threading.local):
 
 
 class ModuleSpans:
-    def __init__(self, recorder: Recorder, observer: object, listener: Listener) -> None:
+    def __init__(
+        self, recorder: Recorder, observer: object, listener: Listener, numbers: Numbers
+    ) -> None:
+        self._numbers = numbers
         self._recorder = recorder
         self._native = observer if isinstance(observer, NativeObserver) else None
         self._listener = listener
@@ -46,22 +51,27 @@ class ModuleSpans:
         global _spans, _begin, _end
         _spans = self if on else None
         if self._native is not None:
-            _begin, _end = self._native.begin_module, self._native.end_module
+            _begin = _never if self._numbers.follows_modules else self._native.begin_module
+            _end = self._native.end_module
 
-    def enter(self, module: Any) -> Leave:
+    def enter(self, module: Any, arguments: tuple[Any, ...]) -> Leave:
         """For an outermost module, and for one that native code does not know."""
         recorder, is_outermost = self._recorder, not self._thread.in_module
         if is_outermost:
             self._listener.before_call()
             self._set_inside(True)
-        frame = None
+        frame, finish = None, None
         if recorder.gate.admits(recorder.step):
             path = NAMES.of(module)
             if self._native is not None and not is_outermost:
                 self._native.name_module(module, path)
             frame = recorder.begin(path, "module", details=(type(module).__name__,))
+            if self._numbers.follows_modules or (is_outermost and self._numbers.is_on):
+                finish = safely(self._numbers.enter_module, module, path, arguments, is_outermost)
 
-        def leave() -> None:
+        def leave(result: object) -> None:
+            if finish is not None:
+                safely(finish, result)
             if frame is not None:
                 recorder.end(frame, monotonic_ns())
             if is_outermost:
@@ -78,7 +88,11 @@ class ModuleSpans:
 
 def patch() -> None:
     original = torch.nn.Module.__call__
-    in_python = wrapped(original, lambda given: _spans.enter(given[0]) if _spans else None)
+
+    def enter(given: tuple[Any, ...], keywords: dict[str, Any]) -> Leave | None:
+        return None if _spans is None else _spans.enter(given[0], (*given[1:], keywords))
+
+    in_python = wrapped(original, enter)
     is_traced = torch.compiler.is_dynamo_compiling
 
     @functools.wraps(original)

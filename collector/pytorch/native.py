@@ -15,8 +15,10 @@ from collector.client.rule import LaunchRule
 from collector.client.segment import NATIVE_LANE
 from collector.protocol.capture import CaptureOptions
 from collector.protocol.kinds import NONE
+from collector.protocol.operators import OVERWRITING
 from collector.pytorch.build import BuildError, observer_library
-from collector.pytorch.hooks import untraced
+from collector.pytorch.calls import Call, Listener
+from collector.pytorch.hooks import safely, untraced
 
 # As in observer/labels.h and observer/stack.h.
 _KIND_BITS = {"op": 1, "range": 2, "communication": 4, "module": 8}
@@ -28,7 +30,11 @@ _SCOPES = [
 _SIGNATURES: dict[str, list[Any]] = {  # the result, and then the arguments
     "install": [None, c_void_p],
     "new_sink": [c_void_p, c_void_p, c_void_p, c_uint32, c_int64],
-    "use": [None, c_void_p],
+    "use": [None, c_void_p, c_uint32],
+    "add_busy": [None, c_void_p, ctypes.c_int32],
+    "add_in_graph": [None, c_void_p, ctypes.c_int32],
+    "wrap": [ctypes.py_object, c_void_p],
+    "has_failed_check": [c_bool, c_void_p],
     "retire": [c_bool, c_void_p],
     "set": [None, c_void_p, c_int64, c_uint32, c_bool],
     "new_rule": [c_void_p, c_void_p, c_bool, c_bool, c_int64, c_int64, c_int64, c_bool],
@@ -57,6 +63,7 @@ class NativeObserver:
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
+        self.listener: Listener | None = None
         self._library = library = _library()
         self._memory = ctypes.c_char.from_buffer(recorder.segment.memory)
         geometry = (ctypes.c_uint64 * 7)(*attrs.astuple(recorder.segment.geometry)[1:])
@@ -66,17 +73,17 @@ class NativeObserver:
         self._lock = threading.RLock()
         self._open.append(self)
         recorder.bridge = self
-        recorder.on_change.append(self._update)
+        recorder.on_change.append(self.update)
         recorder.configure(recorder.options)
 
     def resume(self) -> None:
         NativeObserver.active = self
-        self._update()
+        self.update()
 
     def suspend(self) -> None:
         with self._lock:
             NativeObserver.active = None
-            self._library.use(None)
+            self._library.use(None, 0)
 
     def close(self) -> None:
         self._open.remove(self)
@@ -84,14 +91,17 @@ class NativeObserver:
             each for each in (*self._retired, self) if not self._library.retire(each._sink)
         ]
 
-    def _update(self) -> None:
+    def update(self) -> None:
         recorder = self.recorder
         with self._lock:
             step, gate = recorder.step, recorder.gate
             kinds = sum(bit for kind, bit in _KIND_BITS.items() if kind in recorder.kinds)
             self._library.set(self._sink, step, kinds, gate.admits_launches(step))
             if NativeObserver.active is self:
-                self._library.use(self._sink if kinds and gate.admits(step) else None)
+                wants = self.listener.wants if self.listener else 0
+                self._library.use(
+                    self._sink if (kinds or wants) and gate.admits(step) else None, wants
+                )
 
     def new_rule(self, options: CaptureOptions) -> LaunchRule:
         pointer = self._library.new_rule(
@@ -138,6 +148,18 @@ class NativeObserver:
     def set_in_module(self, is_inside: bool) -> None:
         self._library.set_in_module(self._sink, is_inside)
 
+    def add_busy(self, change: int) -> None:
+        """While it is above zero, this thread's operators are the collector's own."""
+        self._library.add_busy(self._sink, change)
+
+    def add_in_graph(self, change: int) -> None:
+        """While it is above zero, they are a compiled graph's: timed, but not checked."""
+        self._library.add_in_graph(self._sink, change)
+
+    @property
+    def has_failed_check(self) -> bool:
+        return bool(self._library.has_failed_check(self._sink))
+
     def new_id(self) -> int:
         return int(self._library.new_id(self._sink))
 
@@ -178,9 +200,43 @@ def _reach_launch_count() -> None:
         observer.recorder.reach_launch_count(can_raise=False)
 
 
+class _Entry(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int32) for name in ("role", "index", "item")),
+        ("scalar", ctypes.c_double),
+        ("tensor", c_void_p),
+    )
+
+
+@untraced
+def _note_forward(name: bytes, sequence_number: int) -> None:
+    if (observer := NativeObserver.active) is not None and observer.listener is not None:
+        safely(observer.listener.note_forward, name.decode(errors="replace"), sequence_number)
+
+
+@untraced
+def _take_call(name: bytes, reasons: int, entries: Any, count: int) -> None:
+    if (observer := NativeObserver.active) is None or observer.listener is None:
+        return
+    call, wrap = Call(name.decode(errors="replace")), _library().wrap
+    for entry in entries[:count]:
+        key = f"{entry.index}.{entry.item}" if entry.item >= 0 else str(entry.index)
+        places: Any = (call.inputs, call.outputs, call.scalars, call.originals)
+        places[entry.role][key] = entry.scalar if entry.role == 2 else wrap(entry.tensor)
+    safely(observer.listener.take_call, call, reasons)
+
+
+@untraced
+def _overwrites(name: bytes) -> bool:
+    return bool(OVERWRITING.match(name.decode(errors="replace")))
+
+
 _CALLBACKS = (
     ctypes.CFUNCTYPE(c_uint32, c_char_p)(_judge),
     ctypes.CFUNCTYPE(None)(_reach_launch_count),
+    ctypes.CFUNCTYPE(None, c_char_p, c_int64)(_note_forward),
+    ctypes.CFUNCTYPE(None, c_char_p, c_uint32, ctypes.POINTER(_Entry), ctypes.c_size_t)(_take_call),
+    ctypes.CFUNCTYPE(c_bool, c_char_p)(_overwrites),
 )
 
 
@@ -203,7 +259,7 @@ def _library() -> Any:
     thread_state = ctypes.pythonapi["PyGILState_GetThisThreadState"]
     functions = (*_CALLBACKS, thread_state, ctypes.pythonapi["PyBool_FromLong"])
     pointers: Any = (ctypes.cast(each, c_void_p).value for each in functions)
-    library.install((c_int64 * 5)(*pointers, _context_offset(thread_state)))
+    library.install((c_int64 * 8)(*pointers, _context_offset(thread_state)))
     built_in = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_void_p, c_void_p)(
         ("PyCFunction_NewEx", ctypes.pythonapi)
     )

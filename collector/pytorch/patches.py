@@ -25,8 +25,10 @@ tracker: Tracker | None = None
 def _hook(owner: object, name: str, enter: Callable[..., Leave | None], arguments: int = 0) -> None:
     """`enter` gets the tracker and the first few arguments."""
 
-    def enter_tracker(given: tuple[Any, ...]) -> Leave | None:
-        return None if tracker is None else enter(tracker, *given[:arguments])
+    def enter_tracker(given: tuple[Any, ...], keywords: dict[str, Any]) -> Leave | None:
+        return (
+            None if tracker is None else enter(tracker, *(*given, *keywords.values())[:arguments])
+        )
 
     setattr(owner, name, wrapped(getattr(owner, name), enter_tracker))
 
@@ -39,7 +41,11 @@ def install() -> None:
 
 def _modules() -> None:
     modules.patch()
-    _hook(torch.autograd, "_engine_run_backward", Tracker.backward)
+    _hook(torch.autograd, "_engine_run_backward", Tracker.backward, 1)
+    when_imported(
+        "torch._inductor.output_code",
+        lambda module: safely(_hook, module.CompiledFxGraph, "__call__", Tracker.graph, 2),
+    )
 
     def adopt(parent: Any, _: str, child: Any) -> None:
         if child is not None:
@@ -51,14 +57,15 @@ def _modules() -> None:
 
 def _optimizers() -> None:
     def construct(tracker: Tracker, optimizer: object) -> Leave:
-        def leave() -> None:
+        def leave(_: object) -> None:
             tracker.add_optimizer(optimizer)
             watch_optimizer(optimizer)
 
         return leave
 
     _hook(torch.optim.Optimizer, "__init__", construct, 1)
-    _hook(torch.amp.GradScaler, "_maybe_opt_step", lambda tracker, _, o: tracker.update(o), 2)
+    _hook(torch.amp.GradScaler, "_maybe_opt_step", lambda tracker, s, o: tracker.update(o, s), 2)
+    _hook(torch.amp.GradScaler, "scale", Tracker.scale, 2)
 
 
 def watch_optimizer(optimizer: object) -> None:
@@ -71,6 +78,7 @@ def watch_optimizer(optimizer: object) -> None:
 
 def _waits() -> None:
     _hook(torch.utils.data.DataLoader, "__iter__", Tracker.data)
+    _hook(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", Tracker.batch)
 
     def serve_data(tracker: Tracker) -> None:
         tracker.recorder.become_helper()

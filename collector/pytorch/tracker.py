@@ -1,18 +1,19 @@
 """Follows a job's structure for one client: modules, steps, backward passes and waits."""
 
 import collections
-import functools
 import threading
 from collections.abc import Iterable
 from time import monotonic_ns
+from typing import Any
 
 from collector.client.frame import Frame
 from collector.client.recorder import Recorder
 from collector.protocol.kinds import NONE
 from collector.protocol.packets import Note
+from collector.pytorch.checking import Numbers
 from collector.pytorch.device_windows import DeviceWindows
 from collector.pytorch.dispatch import DispatchObserver
-from collector.pytorch.hooks import Leave
+from collector.pytorch.hooks import Leave, safely
 from collector.pytorch.memory import MemorySampler
 from collector.pytorch.modules import ModuleSpans
 from collector.pytorch.native import NativeObserver
@@ -21,7 +22,7 @@ from collector.pytorch.step_finder import StepFinder
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.in_update = False
+        self.in_update = self.has_stepped = False
         self.optimizers: list[object] = []  # that are stepping, or have inside the one that is
         self.spans: dict[str, Frame] = {}  # that one callback begins and another ends
 
@@ -44,7 +45,8 @@ class Tracker:
         self._memory = MemorySampler(recorder, self._send_marks)
         self._thread = _Thread()
         self._forward_step = NONE
-        self._modules = ModuleSpans(recorder, observer, self)
+        self.numbers = observer.listener = Numbers(recorder, observer)
+        self._modules = ModuleSpans(recorder, observer, self, self.numbers)
         self._is_active = False
         recorder.on_change.append(self._switch_modules)
         recorder.add_row("facts", name="hook", value=observer.name)
@@ -54,6 +56,8 @@ class Tracker:
         self._memory.close()
         if self.observer.has_shed_shapes:
             self.recorder.send(Note(text="shapes varied too much; later new ones were left out."))
+        if self.observer.has_failed_check:
+            self.recorder.send(Note(text="some operators' tensors could not be read or copied."))
         self.observer.close()
 
     def resume(self) -> None:
@@ -88,16 +92,31 @@ class Tracker:
         self.windows.after_call()
         self._switch_modules()
 
-    def backward(self) -> Leave | None:
+    def backward(self, roots: object) -> Leave | None:
         self.steps.notice_work()
+        if self.numbers.is_on:
+            safely(self.numbers.before_backward, roots)
         end_span = self.range("backward")
 
-        def leave() -> None:
+        def leave(result: object) -> None:
             if end_span is not None:
-                end_span()
+                end_span(result)
             self._mark("backward_end")
 
         return leave
+
+    def batch(self) -> Leave | None:
+        return self.numbers.take_batch if self.numbers.is_on else None
+
+    def graph(self, _: object, inputs: list[Any]) -> Leave | None:
+        return self.numbers.enter_graph(inputs) if self.numbers.is_on else None
+
+    def scale(self, scaler: Any, loss: object) -> Leave | None:
+        return (
+            self.numbers.before_scaling(loss)
+            if self.numbers.is_on and scaler.is_enabled()
+            else None
+        )
 
     def data(self) -> Leave | None:
         self.steps.notice_work()
@@ -106,7 +125,7 @@ class Tracker:
     def range(self, name: str) -> Leave | None:
         recorder = self.recorder
         frame = recorder.begin(name, "range") if recorder.gate.admits(recorder.step) else None
-        return None if frame is None else functools.partial(self._end, frame)
+        return None if frame is None else lambda _: self._end(frame)
 
     def begin(self, name: str, *, is_leaf: bool = False) -> None:
         recorder = self.recorder
@@ -119,18 +138,25 @@ class Tracker:
         if frame := self._thread.spans.pop(name, None):
             self._end(frame)
 
-    def update(self, optimizer: object) -> Leave | None:
-        """An optimizer steps, or a gradient scaler skips its step. Only the outermost counts."""
-        optimizers = self._thread.optimizers
-        if not any(each is optimizer for each in optimizers):
-            optimizers.append(optimizer)
-        if self._thread.in_update:
+    def update(self, optimizer: object, scaler: object = None) -> Leave | None:
+        """An optimizer steps, or a scaler decides whether it does. Only the outermost counts."""
+        thread = self._thread
+        if not any(each is optimizer for each in thread.optimizers):
+            thread.optimizers.append(optimizer)
+        if scaler is None and not thread.has_stepped:
+            thread.has_stepped = True
+            if self.numbers.is_on:
+                safely(self.numbers.before_update, optimizer)
+        if thread.in_update:
             return None
-        self._thread.in_update = True
+        thread.in_update = True
         self.steps.notice_work()
 
-        def leave() -> None:
-            self._thread.in_update, self._thread.optimizers = False, []
+        def leave(_: object) -> None:
+            if not thread.has_stepped and self.numbers.is_on:
+                safely(self.numbers.before_update, optimizer, scaler)
+            optimizers, thread.optimizers = thread.optimizers, []
+            thread.in_update = thread.has_stepped = False
             self.steps.notice_update(optimizers)
 
         return leave

@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-NAMES = ("span_cost", "span_rate", "dumps", "pytorch", "traces")
+NAMES = ("span_cost", "span_rate", "dumps", "pytorch", "traces", "numbers")
 
 missed = 0
 for name in sys.argv[1:] or NAMES:

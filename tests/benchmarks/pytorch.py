@@ -36,9 +36,9 @@ runpy.run_path({str(JOB)!r}, run_name="__main__")
 class InTurns:
     """This machine's speed drifts by more than we measure, so jobs take turns of five steps."""
 
-    def __init__(self, *prefix):
+    def __init__(self, *prefix, setup=""):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        command = [*map(str, prefix), sys.executable, "-c", IN_TURNS]
+        command = [*map(str, prefix), sys.executable, "-c", setup + IN_TURNS]
         self.process = subprocess.Popen(command, text=True, **pipes)
         self.process.stdout.readline()
 

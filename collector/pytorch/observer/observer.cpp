@@ -2,7 +2,12 @@
 // collector/pytorch/build.py compiles it against the job's own torch, and native.py drives it.
 #include <pthread.h>
 
+#include "checks.h"
 #include "span.h"
+
+// From libtorch_python, declared here so that building needs no Python headers.
+struct _object;
+_object* THPVariable_Wrap(const at::TensorBase&);
 
 namespace collector {
 namespace {
@@ -27,7 +32,33 @@ std::unique_ptr<at::ObserverContext> start(const at::RecordFunction& function) {
 }
 
 void end(const at::RecordFunction&, at::ObserverContext* context) {
-    if (context) static_cast<Span*>(context)->close();
+    if (context) static_cast<Span*>(context)->close(now_ns());
+}
+
+// The same while tensors are dumped or checked. A check that fails must not fail the operator.
+std::unique_ptr<at::ObserverContext> start_checked(const at::RecordFunction& function) {
+    if (own_thread && own_thread->busy) return nullptr;
+    auto check = std::make_unique<Check>();
+    if (!(check->span = start(function))) return nullptr;
+    try {
+        check->begin(function, *own_thread);
+    } catch (const std::exception&) {
+        own_thread->sink->has_failed_check = true;
+    }
+    return check;
+}
+
+void end_checked(const at::RecordFunction& function, at::ObserverContext* context) {
+    Check* const check = static_cast<Check*>(context);
+    if (!check) return;
+    Span& span = static_cast<Span&>(*check->span);
+    const int64_t end_ns = now_ns();
+    try {
+        if (!span.sink->is_inherited) check->end(function);
+    } catch (const std::exception&) {
+        span.sink->has_failed_check = true;
+    }
+    span.close(end_ns);
 }
 
 // Python calls these two as built-in functions around each module inside another. Between two
@@ -48,7 +79,7 @@ void* end_module(void*, void* module) {
     auto& modules = own_thread->modules;
     for (size_t at = modules.size(); at--;) {
         if (modules[at].first == module) {
-            static_cast<Span&>(*modules[at].second).close();
+            static_cast<Span&>(*modules[at].second).close(now_ns());
             modules.erase(modules.begin() + at);
             break;
         }
@@ -62,8 +93,7 @@ void leave_parent() {
     pool = new Pool;
 }
 
-at::CallbackHandle handle = 0;
-bool is_enabled = true;
+at::CallbackHandle plain = 0, checked = 0, enabled = 0;
 
 }  // namespace
 
@@ -77,8 +107,14 @@ void collector_install(const Python* callbacks) {
     pthread_atfork(nullptr, nullptr, leave_parent);
     // Torch copies each scope's list for every backward node. The other scopes are mobile's.
     using S = at::RecordScope;
-    handle = at::addGlobalCallback(at::RecordFunctionCallback(start, end).needsInputs(true).scopes(
-        {S::FUNCTION, S::BACKWARD_FUNCTION, S::TORCHSCRIPT_FUNCTION, S::USER_SCOPE}));
+    const auto add = [](at::RecordFunctionCallback callback) {
+        const auto handle = at::addGlobalCallback(callback.needsInputs(true).scopes(
+            {S::FUNCTION, S::BACKWARD_FUNCTION, S::TORCHSCRIPT_FUNCTION, S::USER_SCOPE}));
+        at::disableCallback(handle);
+        return handle;
+    };
+    plain = add(at::RecordFunctionCallback(start, end));
+    checked = add(at::RecordFunctionCallback(start_checked, end_checked).needsOutputs(true));
 }
 
 Sink* collector_new_sink(void* memory, const collector_geometry* geometry, uint32_t lane,
@@ -87,12 +123,13 @@ Sink* collector_new_sink(void* memory, const collector_geometry* geometry, uint3
 }
 
 // Where operators go from now on. With none, torch does not call the observer at all.
-void collector_use(Sink* sink) {
+void collector_use(Sink* sink, uint32_t wants) {
+    if (sink) sink->wants = wants;
     current = sink;
-    if (is_enabled != (sink != nullptr)) {
-        is_enabled = sink;
-        is_enabled ? at::reenableCallback(handle) : at::disableCallback(handle);
-    }
+    const at::CallbackHandle wanted = !sink ? 0 : wants ? checked : plain;
+    if (wanted == enabled) return;
+    if (enabled) at::disableCallback(enabled);
+    if ((enabled = wanted)) at::reenableCallback(wanted);
 }
 
 // For a sink that is not in use. Returns whether its memory may be unmapped.
@@ -158,6 +195,14 @@ void collector_set_in_module(Sink* sink, bool is_inside) { this_thread(sink).in_
 int64_t collector_new_id(Sink* sink) { return this_thread(sink).new_id(); }
 
 int64_t collector_outermost_ns(Sink* sink) { return this_thread(sink).stack.outermost_ns; }
+
+void collector_add_busy(Sink* sink, int32_t change) { this_thread(sink).busy += change; }
+
+void collector_add_in_graph(Sink* sink, int32_t change) { this_thread(sink).in_graph += change; }
+
+_object* collector_wrap(const at::Tensor* tensor) { return THPVariable_Wrap(tensor->variable_data()); }
+
+bool collector_has_failed_check(Sink* sink) { return sink->has_failed_check; }
 
 bool collector_has_shed_shapes(Sink* sink) { return sink->labels.has_shed_shapes; }
 }

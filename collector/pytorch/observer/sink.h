@@ -22,6 +22,9 @@ enum Verdict : uint32_t { kMatches = 1, kIsTheRange = 2 };
 inline struct Python {
     uint32_t (*judge)(const char* name);
     void (*reach_launch_count)();
+    void (*note_forward)(const char* name, int64_t sequence_number);
+    void (*take_call)(const char* name, uint32_t reasons, const void* entries, size_t count);
+    bool (*overwrites)(const char* name);
     char* (*thread_state)();
     void* (*boolean)(long);
     int64_t context_offset;  // in the thread state, or -1
@@ -39,8 +42,9 @@ struct Sink {
           labels((collector_lane_init(&lane, memory, geometry, index), &lane), geometry->lanes, index) {}
 
     std::atomic<int64_t> last_id, step{-1}, users{0};
-    std::atomic<uint32_t> kinds{0};
+    std::atomic<uint32_t> kinds{0}, wants{0};
     std::atomic<bool> counts_launches{true}, asks_python{false}, is_inherited{false};
+    std::atomic<bool> has_failed_check{false};
     std::atomic<Rule*> rule{nullptr};
     collector_lane lane;
     Labels labels;
@@ -57,6 +61,11 @@ struct Cached {
     Known known;
 };
 
+struct Schema {
+    bool exists = false, is_collective = false;
+    uint64_t written = 0, overwritten = 0;  // a bit for each argument
+};
+
 // It takes ids by the block and keeps its open slots: atomic updates are most of a span's cost.
 struct Thread {
     int64_t new_id() {
@@ -66,11 +75,14 @@ struct Thread {
 
     Sink* sink = nullptr;
     bool in_module = false;
+    int32_t busy = 0, in_graph = 0;
+    uint32_t checking = 0;  // what an enclosing operator is being checked for
     int64_t last_id = 0, end_id = 0;
     std::array<collector_record*, 16> slots{};  // by depth
     Stack stack;
     std::vector<void*> spare_spans;
     std::vector<std::pair<const void*, std::unique_ptr<at::ObserverContext>>> modules;
+    std::unordered_map<uint64_t, Schema> schemas;
     std::array<std::array<Cached, 2>, 2048> cache{};
 };
 

@@ -77,9 +77,9 @@ struct Span final : at::ObserverContext {
         }
     }
 
-    void close() {
+    void close(int64_t end_ns) {
         if (sink->is_inherited.load(relaxed)) return;
-        record.end_ns = now_ns();
+        record.end_ns = end_ns;
         if (thread_ && thread_ != own_thread) {
             thread_->stack.pop_later(token_);
         } else if (thread_ && thread_->sink == sink) {

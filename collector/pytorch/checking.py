@@ -1,0 +1,310 @@
+"""Dumps a job's tensors and searches them for a NaN, at the level that the options ask for."""
+
+import contextlib
+import json
+import random
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from collector.client.dumps import is_captured, send_dump
+from collector.client.recorder import Recorder
+from collector.protocol.kinds import NONE
+from collector.protocol.operators import UNINITIALIZED
+from collector.pytorch import calls
+from collector.pytorch.accelerator import accelerator_in_use
+from collector.pytorch.calls import Call, Tensors, copies, tensors_in
+from collector.pytorch.hooks import safely, untraced
+from collector.pytorch.nan_search import DATA, MADE, NanSearch, bad_in
+from collector.pytorch.places import Place, Places
+
+COMPILED = "compiled region"
+MAX_BATCH_TENSORS = 256
+Finish = Callable[[Any], None]  # takes the call's result, or None if it raised
+
+
+class Observer(Protocol):
+    def update(self) -> None: ...
+
+    def add_busy(self, change: int) -> None: ...
+
+    def add_in_graph(self, change: int) -> None: ...
+
+
+class Numbers:
+    """A `Listener` of the observer. The tracker tells it of everything above operators."""
+
+    def __init__(self, recorder: Recorder, observer: Observer) -> None:
+        self.places = Places()
+        self._recorder = recorder
+        self._observer = observer
+        self._search = NanSearch(recorder)
+        self._parameter_names: dict[int, str] = {}
+        self._models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._has_loader = False
+        self._said_level = ""
+        recorder.steps.on_begin.append(lambda: safely(self._begin_step) if self.is_on else None)
+
+    @property
+    def is_on(self) -> bool:
+        recorder = self._recorder
+        is_asked = recorder.options.dump is not None or self._searches
+        return is_asked and not recorder.is_helper and recorder.gate.admits(recorder.step)
+
+    @property
+    def follows_modules(self) -> bool:
+        return self._recorder.options.level != "step" and self.is_on
+
+    @property
+    def _searches(self) -> bool:
+        return self._recorder.options.find_nan and not self._search.is_over
+
+    @property
+    def wants(self) -> int:
+        options = self._recorder.options
+        if not self.is_on:
+            return 0
+        if self._searches and self._said_level != options.level:
+            self._said_level = options.level
+            self._recorder.add_row("facts", name="nan search", value=options.level)
+        wants = calls.COLLECTIVES * self._searches | calls.VIEWS * bool(options.kernel_name)
+        if options.level == "op":
+            wants |= calls.NOT_FINITE * self._searches | calls.DUMPS * (options.dump is not None)
+        return wants | calls.ON
+
+    @contextlib.contextmanager
+    def _unseen(self) -> Iterator[None]:
+        """Our own operators reach neither the observer, nor autograd, nor the job's modes."""
+        was_over = self._search.is_over
+        self._observer.add_busy(1)
+        try:
+            with (
+                torch.no_grad(),
+                torch._C.DisableTorchFunction(),
+                torch._C._DisableTorchDispatch(),
+                torch._C._DisableFuncTorch(),
+                torch._C._DisableAutocast(),
+            ):
+                yield
+        finally:
+            self._observer.add_busy(-1)
+            if self._search.is_over != was_over:
+                self._observer.update()
+
+    def note_forward(self, name: str, sequence_number: int) -> None:
+        self.places.note_forward(name, sequence_number)
+
+    def take_call(self, call: Call, reasons: int) -> None:
+        if torch.compiler.is_compiling():
+            return
+        place = self.places.here()
+        with self._unseen():
+            if reasons & calls.DUMPS and not UNINITIALIZED.match(call.name):
+                self._dump(call, "op", place)
+            if reasons & calls.COLLECTIVES:
+                self._search.enter_collective(call, place)
+            if reasons & calls.NOT_FINITE and self._searches:
+                self._search.examine(call, place)
+
+    def _dump(self, call: Call, role: str, place: Place, **fields: Any) -> None:
+        arguments = json.dumps(call.scalars) if call.scalars else ""
+        fields |= {"role": role, "module": place.module, "node": place.node, "arguments": arguments}
+        send_dump(self._recorder, call.name, call.named(), **fields)
+
+    def enter_module(self, module: Any, path: str, arguments: Any, is_outermost: bool) -> Finish:
+        """`arguments` are the positional ones, and then a dictionary of the keywords."""
+        options, modules = self._recorder.options, self.places.thread.modules
+        outside, call, is_dumped = self.places.here(), None, False
+        with self._unseen():
+            if is_outermost or options.level == "module":
+                given = tensors_in(arguments[:-1]) | tensors_in(arguments[-1])
+            if is_outermost and not outside.node:
+                self._meet_model(module, path, given)
+            if options.level == "module":
+                is_dumped = options.dump is not None and is_captured(self._recorder, path)
+                if is_dumped or self._searches:
+                    call = Call(
+                        path, copies(given), originals=given, spreads=bool(module._parameters)
+                    )
+                if self._searches and not is_outermost:
+                    self._blame_caller(given, outside)
+        modules.append(path)
+        place = outside._replace(module=path)
+
+        def finish(result: Any) -> None:
+            modules.pop()
+            if call is None and not (is_outermost and self._searches):
+                return
+            with self._unseen():
+                outputs = tensors_in(result)
+                if call is not None:
+                    call.outputs = outputs
+                    if is_dumped:
+                        self._dump(call, "module", place)
+                        self._dump_gradients(outputs, place)
+                    if self._searches:
+                        self._search.examine(call, place)
+                if is_outermost and self._searches:
+                    self._search.require_finite(outputs, "model's output", place, only_nan=True)
+
+        return finish
+
+    def _blame_caller(self, given: Tensors, place: Place) -> None:
+        """At module level, what is bad with no origin was made by the caller's own code."""
+        search = self._search
+        for tensor in given.values():
+            bad = bad_in([tensor])
+            if not (bad.nan or bad.above) or search.origin_of(tensor) is not None:
+                continue
+            if search.suspect is not None and search.suspect.cause == DATA:
+                search.trace(tensor, search.suspect)
+            else:
+                origin = search.new_origin(MADE, place.module, place, bad.nan)
+                origin.tensors = {"output.0": tensor}
+                search.report(origin, None, place)
+                return
+
+    def _dump_gradients(self, outputs: Tensors, place: Place) -> None:
+        def hook(key: str) -> Callable[[Any], None]:
+            def dump(gradient: Any) -> None:
+                with self._unseen():
+                    call = Call(place.module, outputs={key: gradient})
+                    self._dump(call, "module", place._replace(node="gradient of the output"))
+
+            return untraced(
+                lambda gradient: safely(dump, gradient) if gradient is not None else None
+            )
+
+        for key, tensor in outputs.items():
+            if tensor.grad_fn is not None:
+                tensor.register_hook(hook(key))
+
+    def _meet_model(self, model: Any, path: str, given: Tensors) -> None:
+        """Notes the weights once, and each batch, so that a comparison can check them first."""
+        options = self._recorder.options
+        batch = {key: tensor for key, tensor in given.items() if tensor.grad_fn is None}
+        place = Place(path)
+        if self._models.get(id(model)) is not model:
+            self._models[id(model)] = model
+            weights = {_without_wrappers(name): each for name, each in model.named_parameters()}
+            self._parameter_names |= {id(each): name for name, each in weights.items()}
+            listed = list(weights.items()) if options.dump is not None else []
+            for at in range(0, len(listed), calls.MAX_TENSORS):
+                some = dict(listed[at : at + calls.MAX_TENSORS])
+                send_dump(self._recorder, path, some, role="weights", stats_only=True)
+        if options.dump is not None and batch:
+            is_whole = options.level == "step" and options.dump == "tensors"
+            self._dump(Call(path, batch), "batch", place, stats_only=not is_whole)
+        if self._searches and options.level != "op":
+            if not self._has_loader:
+                self._keep_batch(batch)
+            for tensor in batch.values():
+                if (bad := bad_in([tensor])) and self._search.origin_of(tensor) is None:
+                    origin = self._search.new_origin(
+                        DATA, path, self.places.here()._replace(module=path), bad.nan
+                    )
+                    self._search.trace(tensor, origin)
+                    self._search.suspect = origin if bad.nan or bad.above else self._search.suspect
+
+    def take_batch(self, batch: Any) -> None:
+        if self._searches and self._recorder.options.level != "op":
+            self._has_loader = True
+            with self._unseen():
+                self._keep_batch(tensors_in(batch))
+
+    def _keep_batch(self, batch: Tensors) -> None:
+        evidence = self._search.evidence
+        if self._recorder.step == NONE:
+            evidence.clear()
+        if batch and len(evidence) + len(batch) <= MAX_BATCH_TENSORS:
+            number = len({key.split(".")[1] for key in evidence if key.startswith("batch.")})
+            evidence |= {f"batch.{number}.{key}": each for key, each in copies(batch).items()}
+
+    def _begin_step(self) -> None:
+        self._search.suspect = None
+        if self._searches and self._recorder.options.level != "op":
+            with self._unseen():
+                self._search.evidence = _random_state()
+
+    def enter_graph(self, inputs: list[Any]) -> Finish | None:
+        """A compiled graph is one call. It may reuse its inputs' memory, so they are copied."""
+        options = self._recorder.options
+        if options.level != "op":
+            return None
+        place = self.places.here()
+        with self._unseen():
+            given = tensors_in(list(inputs))
+            call = Call(COMPILED, copies(given), originals=given)
+        self._observer.add_in_graph(1)
+
+        def finish(result: Any) -> None:
+            self._observer.add_in_graph(-1)
+            with self._unseen():
+                call.outputs = tensors_in(result)
+                if options.dump is not None and options.matches(COMPILED):
+                    self._dump(call, "op", place)
+                if self._searches:  # it also returns what it saves for backward, masks and all
+                    self._search.examine(call, place, is_certain=False)
+
+        return finish
+
+    def before_backward(self, roots: Any) -> None:
+        place = self.places.here()
+        with self._unseen():
+            loss = tensors_in(roots)
+            if self._recorder.options.level == "step" and self._recorder.options.dump is not None:
+                self._dump(Call("loss", outputs=loss), "step", place)
+            if self._searches and not self._search.is_scaling:
+                self._search.require_finite(loss, "loss", place)
+
+    def before_scaling(self, loss: Any) -> Finish:
+        search, place = self._search, self.places.here()
+        if self._searches:
+            with self._unseen():
+                search.require_finite(tensors_in(loss), "loss", place)
+        search.is_scaling = search.in_scaler = True
+        return lambda _: setattr(search, "in_scaler", False)
+
+    def before_update(self, optimizer: Any, scaler: Any = None) -> None:
+        """With a `scaler`, the update was skipped. That is healthy until the scale is below 1."""
+        options, place = self._recorder.options, self.places.here()
+        with self._unseen():
+            parameters = [each for group in optimizer.param_groups for each in group["params"]]
+            gradients = {
+                self._parameter_names.get(id(each), str(number)): each.grad
+                for number, each in enumerate(parameters)
+                if calls.is_plain(each.grad)
+            }
+            if options.level == "step" and options.dump is not None:
+                self._dump(
+                    Call("gradients", outputs=gradients), "step", place._replace(node="backward")
+                )
+            # A fused optimizer is called with the scaler's verdict, and skips the update itself.
+            is_skipped = scaler is not None or bool(getattr(optimizer, "found_inf", 0))
+            if is_skipped and self._recorder.step != NONE:
+                self._recorder.add_row("facts", name="skipped step", value=str(self._recorder.step))
+            if self._searches and (
+                not is_skipped or (scaler is not None and scaler.get_scale() < 1)
+            ):
+                self._search.require_finite(gradients, "gradients", place, scaled_too=True)
+
+
+def _without_wrappers(name: str) -> str:
+    return name.replace("_orig_mod.", "").removeprefix("module.")
+
+
+def _random_state() -> Tensors:
+    state = {
+        "random.torch": torch.get_rng_state(),
+        "random.python": np.array(random.getstate()[1], np.uint32),
+    }
+    if (found := accelerator_in_use()) is not None and hasattr(found[1], "get_rng_state"):
+        state[f"random.{found[0]}"] = found[1].get_rng_state()
+    if "numpy.random" in sys.modules:
+        _, keys, position, *_ = np.random.get_state()
+        state["random.numpy"] = np.append(keys, position).astype(np.uint32)
+    return state

@@ -1,0 +1,50 @@
+"""The search for a NaN on the reference job, and a dump far larger than any buffer."""
+
+import os
+import statistics
+
+import numpy as np
+
+import collector
+from tests.benchmarks.harness import Figure, alternate, scratch
+from tests.benchmarks.pytorch import JOB, InTurns
+from tests.support import COLLECTOR, Service, cli, memory_mb
+
+
+def step_times(folder, trial):
+    search = [*COLLECTOR, "run", "--find-nan", "-o"]
+    jobs = [
+        InTurns(),
+        InTurns(setup="import torch; torch.autograd.set_detect_anomaly(True)"),
+        InTurns(*search, folder / f"op{trial}"),
+        InTurns(*search, folder / f"step{trial}", "--level", "step"),
+    ]
+    times = alternate(20, *jobs)
+    for job in jobs:
+        job.process.communicate()
+    for name in ("op", "step"):
+        cli("nan", folder / f"{name}{trial}")  # it searched to the end, and found nothing
+    return times
+
+
+def figures():
+    with scratch() as folder, Service(folder) as service:
+        tensor = np.arange(1 << 29, dtype=np.int32)
+        with collector.connect(service.address, run="run") as client:
+            client.dump("large", tensor)
+            client.flush(timeout_s=600)
+        assert np.array_equal(service.closed_run().load_dump(0)["input.0"], tensor)
+        peak = memory_mb(service.process.pid)
+        del tensor
+    yield Figure("service memory, 2 GiB dump", f"{peak:.0f} MB", "", peak, " MB", at_most=300)
+    if not JOB.exists():
+        print(f"skipped the NaN search's figures: {JOB} is absent")
+        return
+    with scratch() as folder:
+        os.environ["XDG_RUNTIME_DIR"] = str(folder)
+        trials = [step_times(folder, trial) for trial in range(3)]
+    bare, peer, ours, cheap = map(statistics.median, zip(*trials, strict=True))
+    mine, against = f"{ours:.1f} ms", f"bare job {bare:.1f} ms"
+    yield Figure("--find-nan", mine, against, ours / bare, "x", at_most=2.8)
+    yield Figure("--find-nan", mine, f"detect_anomaly {peer:.1f} ms", ours / peer, "x", at_most=1)
+    yield Figure("--find-nan --level step", f"{cheap:.1f} ms", against, cheap / bare, "x", 1.3)
