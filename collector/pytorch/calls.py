@@ -7,7 +7,6 @@ import torch
 
 # What a listener wants to hear of, as in observer/checks.h.
 DUMPS, NOT_FINITE, COLLECTIVES, VIEWS = 1, 2, 4, 8
-ON = 16  # nothing, but the listener runs operators of its own, which are not to be recorded
 MAX_TENSORS = 2000  # of one side of a call; a dump holds 4,096
 
 Tensors = dict[str, Any]

@@ -71,10 +71,11 @@ class Numbers:
         if self._searches and self._said_level != options.level:
             self._said_level = options.level
             self._recorder.add_row("facts", name="nan search", value=options.level)
-        wants = calls.COLLECTIVES * self._searches | calls.VIEWS * bool(options.kernel_name)
+        has_peers = torch.distributed.is_available() and torch.distributed.is_initialized()
+        wants = calls.COLLECTIVES * (self._searches and has_peers)
         if options.level == "op":
             wants |= calls.NOT_FINITE * self._searches | calls.DUMPS * (options.dump is not None)
-        return wants | calls.ON
+        return wants and wants | calls.VIEWS * bool(options.kernel_name)
 
     @contextlib.contextmanager
     def _unseen(self) -> Iterator[None]:

@@ -174,8 +174,11 @@ class NanSearch:
         floats = {
             key: t for key, t in tensors.items() if t.is_floating_point() and t.element_size() > 1
         }
-        sums = [each.detach().sum().float() for each in floats.values()]
-        if not sums or torch.stack([each.to(sums[0].device) for each in sums]).sum().isfinite():
+        norms = torch._foreach_norm(list(floats.values())) if floats else ()
+        places = {(each.device, each.dtype) for each in norms}
+        if len(places) > 1:
+            norms = [each.to(norms[0].device, torch.float32) for each in norms]
+        if not norms or math.isfinite(torch.stack(norms).sum().item()):
             return  # one wait for the device in all
         for key, tensor in floats.items():
             if (bad := bad_in([tensor])) and (bad.nan or not only_nan):

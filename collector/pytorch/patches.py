@@ -111,9 +111,10 @@ def _waits() -> None:
 
 
 def _ranks() -> None:
-    def join(tracker: Tracker, group: Any) -> None:
+    def join(tracker: Tracker, group: Any) -> Leave:
         if group is not None and group.rank() >= 0:
             learn_rank(tracker, group.rank())
+        return lambda _: tracker.observer.update()  # there are collectives to check now
 
     if torch.distributed.is_available():
         _hook(torch.distributed.distributed_c10d, "_update_default_pg", join, 1)

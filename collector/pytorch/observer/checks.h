@@ -36,6 +36,7 @@ class Check final : public at::ObserverContext {
         const Sink& sink = *thread.sink;
         const uint32_t wants = sink.wants.load(relaxed);
         if (function.scope() != at::RecordScope::FUNCTION || thread.in_graph) return;
+        if (!(wants & (kDumps | kNotFinite)) && std::strncmp(function.name(), "c10d::", 6)) return;
         if (thread.stack.depth() < 2 && !python.thread_state()) return;  // a backend's own worker
         if (wants & (kDumps | kNotFinite) && function.seqNr() >= 0 && !thread.checking) {
             const Busy busy(thread);

@@ -14,6 +14,7 @@ namespace {
 
 // Torch calls these two for every operator and range, on any thread, with or without the GIL.
 std::unique_ptr<at::ObserverContext> start(const at::RecordFunction& function) {
+    if (own_thread && own_thread->busy) return nullptr;
     std::unique_ptr<Span> span = Span::make(function.scope() != at::RecordScope::USER_SCOPE);
     if (!span) return nullptr;
     Sink& sink = *span->sink;
@@ -37,7 +38,6 @@ void end(const at::RecordFunction&, at::ObserverContext* context) {
 
 // The same while tensors are dumped or checked. A check that fails must not fail the operator.
 std::unique_ptr<at::ObserverContext> start_checked(const at::RecordFunction& function) {
-    if (own_thread && own_thread->busy) return nullptr;
     auto check = std::make_unique<Check>();
     if (!(check->span = start(function))) return nullptr;
     try {
