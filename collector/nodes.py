@@ -2,6 +2,7 @@
 
 from collector.protocol.capture import CaptureOptions
 from collector.protocol.dtypes import SAFETENSORS_NAMES
+from collector.protocol.fused import Core
 from collector.protocol.kinds import DECIDED, IN_RANGE, UNFINISHED
 from collector.protocol.packets import (
     ROW_TABLES,
@@ -10,6 +11,8 @@ from collector.protocol.packets import (
     Dump,
     DumpChunk,
     Enable,
+    Ended,
+    Fault,
     Flush,
     Label,
     Labels,
@@ -17,13 +20,17 @@ from collector.protocol.packets import (
     LaunchDone,
     LaunchDoneReply,
     LaunchReply,
+    Layout,
     Packet,
     Progress,
+    Raised,
     Rows,
     Rule,
+    Snapshot,
     Spans,
     Tensor,
     Terminate,
+    Totals,
 )
 from collector.service.events import Event
 from collector.service.labels import LabelColumn, LabelTable
@@ -41,10 +48,13 @@ __all__ = [
     "ClientInfo",
     "Configure",
     "Context",
+    "Core",
     "Dump",
     "DumpChunk",
     "Enable",
+    "Ended",
     "Event",
+    "Fault",
     "Flush",
     "Label",
     "LabelColumn",
@@ -54,15 +64,19 @@ __all__ = [
     "LaunchDone",
     "LaunchDoneReply",
     "LaunchReply",
+    "Layout",
     "NoRoomError",
     "Node",
     "Packet",
     "PendingFile",
     "Progress",
+    "Raised",
     "Rows",
     "Rule",
     "RunContext",
+    "Snapshot",
     "Spans",
     "Tensor",
     "Terminate",
+    "Totals",
 ]

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-_BLOCK = 131_072  # values: several passes over a block stay in the cache
+_BLOCK = 262_144  # values: several passes over a block stay in the cache
 
 _STORED_AS = {
     "bfloat16": "uint16",

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from collector.analysis import losses, step_time
 from collector.analysis.cells import INTEGER, REAL, TEXT, duration, from_rows
 from collector.analysis.dataset import Dataset, numbers
+from collector.analysis.faults import fault_reports, headline
 from collector.analysis.nans import found_by_jobs
 from collector.analysis.registry import ASSEMBLERS, side_by_side
 from collector.analysis.step_time import StepTime
@@ -63,6 +64,9 @@ def overview(dataset: Dataset) -> Overview:
         "dumps": attrs.asdict(losses.counts(dataset.clients, "dumps")),
     }
     findings = [f"{each.headline()}. See `collector nan`." for each in found_by_jobs(dataset)[:1]]
+    findings += [
+        f"{headline(each)}. See `collector faults`." for each in fault_reports(dataset)[:2]
+    ]
     if len(lengths):
         slow = max(steps, key=lambda each: each.durations_ns.max())
         findings.append(

@@ -32,6 +32,7 @@ class Request:
     address: str | None = None
     name: str | None = None
     append: bool = False
+    is_temporary: bool = False
     config: Path | None = None
     capture: Mapping[str, Any] = attrs.field(factory=dict)
 
@@ -64,6 +65,9 @@ def open_destination(request: Request) -> Iterator[Destination]:
         yield Destination(socket=socket, name=name, folder=folder, capture=capture)
         return
     config = load_config(request.config, capture=capture)
+    config = attrs.evolve(
+        config, store=attrs.evolve(config.store, is_temporary=request.is_temporary)
+    )
     name = request.name or (request.output and request.output.resolve().name) or ""
     name = name or _new_name(DEFAULT_ROOT, request.stem)
     folder = request.output or DEFAULT_ROOT / layout.safe_name(name)

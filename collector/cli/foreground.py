@@ -19,7 +19,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 def run_service(service: Service, log: Path | None) -> None:
     """Returns once the service has stopped. With a `log`, output moves there when it is ready."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    with contextlib.suppress(ValueError, OSError):  # each client takes three descriptors
+    with contextlib.suppress(ValueError, OSError):  # each client takes five descriptors
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     thread = ServiceThread(service)

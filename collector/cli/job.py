@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 _FORWARDED = (
     signal.SIGHUP,
@@ -17,8 +17,13 @@ _FORWARDED = (
 _WITNESS_WAIT_S = 0.1
 
 
-def run_job(command: Sequence[str], environment: Mapping[str, str]) -> int:
-    """The exit status, or minus the signal that ended it. Raises OSError if it cannot start."""
+def run_job(
+    command: Sequence[str], environment: Mapping[str, str], on_end: Callable[[int], None]
+) -> int:
+    """The exit status, or minus the signal that ended it. Raises OSError if it cannot start.
+
+    `on_end` gets its pid while it is a zombie, from which the service learns that signal too.
+    """
     with _Witness() as witness:
         early: list[int] = []
         job: subprocess.Popen[bytes] | None = None
@@ -26,8 +31,8 @@ def run_job(command: Sequence[str], environment: Mapping[str, str]) -> int:
         def forward(number: int, _: object) -> None:
             if job is None:
                 early.append(number)
-            elif not witness.also_got(number):
-                job.send_signal(number)
+            elif not witness.also_got(number) and job.returncode is None:
+                os.kill(job.pid, number)  # not `send_signal`, which would collect the zombie
 
         # Left in place afterwards: a second Ctrl-C must not cut off the storing of the run.
         for number in _FORWARDED:
@@ -36,6 +41,9 @@ def run_job(command: Sequence[str], environment: Mapping[str, str]) -> int:
         job = subprocess.Popen(command, env=environment, close_fds=False)
         for each in early:
             job.send_signal(each)
+        with contextlib.suppress(ChildProcessError, AttributeError):
+            os.waitid(os.P_PID, job.pid, os.WEXITED | os.WNOWAIT)
+            on_end(job.pid)
         return job.wait()
 
 

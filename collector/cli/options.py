@@ -24,6 +24,20 @@ output_format = click.option(
     "--format", "output_format", type=click.Choice(["text", "csv", "json"]), default="text"
 )
 
+
+class Duration(click.ParamType):  # type: ignore[type-arg]
+    """Seconds, from text such as 30, 500ms, 1.5s, 10m or 2h."""
+
+    name = "duration"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> float:
+        units = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600}
+        match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+) *([a-z]*)", str(value).strip())
+        if match is None or match[2] not in units:
+            self.fail(f"{value!r} is not a length of time. Write it as 500ms, 30s or 10m.")
+        return float(match[1]) * units[match[2]]
+
+
 _CAPTURE: dict[str, dict[str, Any]] = {
     "kernel_name": {"metavar": "PATTERNS", "help": "Prefixes or globs joined by |, or regex:EXPR."},
     "launch_skip_before_match": {
@@ -49,6 +63,7 @@ _CAPTURE: dict[str, dict[str, Any]] = {
     },
     "find_nan": {"is_flag": True, "default": None, "help": "Name what makes the first NaN or Inf."},
     "level": {"metavar": "op|module|step", "help": "Where those two look. Default: op."},
+    "hang_timeout": {"type": Duration(), "help": "Report a job that makes no progress this long."},
 }
 
 
@@ -71,19 +86,6 @@ def _grouped(keyword: str, options: dict[str, dict[str, Any]]) -> Callable[[Comm
 
 capture = _grouped("capture", _CAPTURE)
 capture_now = _grouped("capture", {k: v for k, v in _CAPTURE.items() if k != "paused"})
-
-
-class Duration(click.ParamType):  # type: ignore[type-arg]
-    """Seconds, from text such as 30, 500ms, 1.5s, 10m or 2h."""
-
-    name = "duration"
-
-    def convert(self, value: Any, param: Any, ctx: Any) -> float:
-        units = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600}
-        match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+) *([a-z]*)", str(value).strip())
-        if match is None or match[2] not in units:
-            self.fail(f"{value!r} is not a length of time. Write it as 500ms, 30s or 10m.")
-        return float(match[1]) * units[match[2]]
 
 
 def destination(command: Command) -> Command:

@@ -1,6 +1,7 @@
 """`run`: records a command."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -15,7 +16,7 @@ import click
 from collector.cli import options
 from collector.cli.output import say, screen_width
 from collector.cli.tuning import tune_process
-from collector.errors import CollectorError, InputError, NoServiceError
+from collector.errors import CollectorError, InputError, ServiceError
 
 if TYPE_CHECKING:
     from collector.cli.destination import Destination
@@ -53,7 +54,8 @@ def run(command: tuple[str, ...], **given: Any) -> int:
             if given["capture"].get("paused"):
                 say("recording is paused. In another shell: collector capture --num-steps 5")
             try:
-                status = job.run_job(command, _environment(destination))
+                on_end = functools.partial(_wait_until_stored, destination)
+                status = job.run_job(command, _environment(destination), on_end)
             except OSError as error:
                 say(
                     f"cannot run {command[0]}: {error.strerror}. Check its first line and its mode."
@@ -96,16 +98,16 @@ def _environment(destination: "Destination") -> dict[str, str]:
     )
 
 
-def _wait_until_stored(destination: "Destination") -> None:
-    """Other clients may keep the run open, so this waits only for a while."""
+def _wait_until_stored(destination: "Destination", pid: int | None = None) -> None:
+    """For one process or for the run. Other clients may keep that open, so only for a while."""
     from collector.client.connection import command
     from collector.protocol.packets import Status
 
     deadline = time.monotonic() + _SHARED_SERVICE_WAIT_S
-    with contextlib.suppress(NoServiceError):
+    with contextlib.suppress(ServiceError):
         while time.monotonic() < deadline:
             clients = command(destination.socket, Status())["clients"]
-            if all(client["run"] != destination.name for client in clients):
+            if not any(c["run"] == destination.name and pid in (None, c["pid"]) for c in clients):
                 return
             time.sleep(0.02)
 

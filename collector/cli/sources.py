@@ -40,7 +40,10 @@ def open_sources(sources: tuple[Path, ...], narrowing: Mapping[str, Any]) -> Ite
 
             output = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="collector-")))
             request = Request(
-                stem="", name=traces[0].resolve().name or "trace", output=output / "run"
+                stem="",
+                name=traces[0].resolve().name or "trace",
+                output=output / "run",
+                is_temporary=True,
             )
             folders.append(RunFolder(import_traces(traces, request)))
         dataset = Dataset(folders, selection)

@@ -19,4 +19,7 @@ class Bridge(Protocol):
     def pop(self, token: int, duration_ns: int) -> int:
         """Closes the span that got this id. Returns the time of its native children."""
 
+    def failed_operator(self) -> int:
+        """The id of this thread's last operator if that threw, else NONE."""
+
     def new_rule(self, options: CaptureOptions) -> LaunchRule: ...

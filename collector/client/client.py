@@ -5,12 +5,13 @@ Until there is a service to talk to, this imports only the standard library.
 
 import atexit
 import contextlib
+import functools
 import os
 import sys
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
 from collector.client import identity
 from collector.client.span import Span, Step
@@ -180,6 +181,21 @@ class Client:
         }
         add_fusion(self._active(), name, originals, model_name, numbers)
 
+    def register_layout(self, layout: Mapping[str, Any]) -> None:
+        """Describes a fused kernel once, as `docs/faults.md` lays out. Raises InputError."""
+        from collector.client.faults import send_checked
+        from collector.protocol.packets import Layout
+
+        send_checked(self._active(), Layout, layout)
+
+    def report_fault(self, fault: Mapping[str, Any]) -> None:
+        """Reports the cores that faulted in a kernel, as `docs/faults.md` lays out."""
+        from collector.client.faults import send_checked
+        from collector.protocol.packets import Fault
+
+        recorder = self._active()
+        send_checked(recorder, Fault, {"step": recorder.step if recorder else NONE, **fault})
+
     def launch(self, name: str, *, device: int | None = 0) -> "Launch":
         """Asks the kernel filter about a launch. With no answer, it is a no."""
         from collector.client.launch import Launch
@@ -205,7 +221,11 @@ class Client:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception | KeyboardInterrupt) and self._recorder is not None:
+            from collector.client.faults import report_exception
+
+            report_exception(self._recorder, error)
         self.close()
 
     def _active(self) -> "Recorder | None":
@@ -243,6 +263,9 @@ class Client:
             if self._started is recorder:
                 self._recorder = recorder
 
+        _say_goodbye_at_exit()
+        if self._path is None and identity.is_under_run():
+            recorder.stacks.report_crashes()
         recorder.start(activate)
         if self._path is not None or recorder.link.lost_at is None:
             activate()  # the memory keeps what it can until the service answers
@@ -309,8 +332,28 @@ def flush(*, timeout_s: float = 30.0) -> "Counts | None":
     return ambient.flush(timeout_s=timeout_s) if ambient._active() else None
 
 
+@functools.cache
+def _say_goodbye_at_exit() -> None:
+    """Forked workers end with `os._exit`, which would look like a crash of unknown cause."""
+    end_now = os._exit
+
+    @functools.wraps(end_now)
+    def _exit(status: int) -> NoReturn:
+        for client in list(_clients):
+            if client._started is not None and client._started.link.shared:
+                client._started.link.leave()
+        end_now(status)
+
+    os._exit = _exit
+
+
 def _leave() -> None:
     for client in list(_clients):
+        if client._recorder is not None and hasattr(sys, "last_value"):
+            from collector.client.faults import report_exception, uncaught
+
+            if (error := uncaught()) is not None:
+                report_exception(client._recorder, error)
         client._close(wait=False)
 
 

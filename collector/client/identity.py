@@ -31,6 +31,10 @@ def rank() -> int:
     return 0
 
 
+def is_under_run() -> bool:
+    return CAPTURE_VARIABLE in os.environ
+
+
 def run_name() -> str:
     return os.environ.get(RUN_VARIABLE) or _own_run_name()
 

@@ -39,7 +39,8 @@ class _Pending:
 class Link:
     """Connects, and reconnects for as long as the client lives."""
 
-    def __init__(self, path: str, hello: Hello, segment: Segment) -> None:
+    def __init__(self, path: str, hello: Hello, segment: Segment, stacks_fd: int | None) -> None:
+        self._stacks_fd = stacks_fd
         self.path = path
         self.shared = False
         self.was_connected = False
@@ -163,7 +164,11 @@ class Link:
 
     def _serve(self, connection: Connection, on_packet: Callable[[Packet], None]) -> NoReturn:
         segment = self._segment
-        fds = [] if segment.fd is None else [segment.fd]
+        fds = (
+            []
+            if segment.fd is None
+            else [fd for fd in (segment.fd, self._stacks_fd) if fd is not None]
+        )
         hello = attrs.evolve(self._hello, memory=segment.geometry if fds else None)
         connection.send(hello, fds)
         self._hello = attrs.evolve(self._hello, reconnect=True)

@@ -21,6 +21,7 @@ from collector.client.gate import Gate
 from collector.client.link import Link
 from collector.client.rule import LaunchRule
 from collector.client.segment import Segment
+from collector.client.stacks import Stacks
 from collector.client.steps import Steps
 from collector.client.warn import warn_once
 from collector.client.writer import OnFull, Writer
@@ -76,7 +77,9 @@ class Recorder:
             acks=True,
             capture=dict(capture),
         )
-        self.link = Link(path, hello, self.segment)
+        self.stacks = Stacks()
+        self.raised = (0, NONE, NONE)  # the latest exception's id, its innermost span and its step
+        self.link = Link(path, hello, self.segment, self.stacks.fd)
         self.writer = Writer(self.segment, self.link, on_full)
         self.root = root_frame()
         self.current = contextvars.ContextVar("collector_span", default=self.root)
@@ -129,6 +132,7 @@ class Recorder:
     def configure(self, options: CaptureOptions) -> None:
         """Counts from zero."""
         self.options = options
+        self.stacks.watch(options.hang_timeout)
         self.gate = gate = Gate(options, self.rank, self.steps.has_any)
         rule = self.bridge.new_rule(options) if self.bridge else LaunchRule(options)
         self.rule = rule if options.selects_launches else None
@@ -292,6 +296,15 @@ class Recorder:
         if rule is not None and rule.finish() and rule is self.rule:
             self.reach_launch_count(can_raise=True)
 
+    def note_raised(self, error: object) -> None:
+        """From each span that an exception passes, before it closes: by the end, all have."""
+        if id(error) != self.raised[0] or self.enclosing().id > self.raised[1]:
+            failed = self.failed_operator()
+            self.raised = id(error), self.enclosing().id if failed == NONE else failed, self.step
+
+    def failed_operator(self) -> int:
+        return NONE if self.bridge is None else self.bridge.failed_operator()
+
     def discard(self, frame: Frame) -> None:
         """Before `end`: the span is not to be kept after all."""
         if frame.who != NONE:
@@ -327,6 +340,7 @@ class Recorder:
 
     def close(self, *, wait: bool) -> None:
         link = self.link
+        self.stacks.watch(None)
         if link.shared and link.lost_at is None and (link.stalled or not wait):
             link.leave()
             return

@@ -67,6 +67,8 @@ class Span(Frame):
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if error is not None and self._entries and (recorder := self._client._recorder):
+            recorder.note_raised(error)
         if self._entries is not True:
             if self._entries and (frame := self._entries.pop()):
                 frame.recorder.end(frame, monotonic_ns())
@@ -165,6 +167,8 @@ class Step:
         frame, self._frame = self._frame, None
         if frame is not None:
             recorder = frame.recorder
+            if error is not None:
+                recorder.note_raised(error)
             if recorder.gate is not self._gate and not recorder.gate.admits(frame.step):
                 recorder.discard(frame)  # a capture ended in it, so part of its work is unseen
             recorder.end(frame, monotonic_ns())

@@ -37,12 +37,14 @@ class Steps:
             callback()
         return number
 
-    def leave(self, number: int) -> None:
+    def leave(self, number: int, *, is_followed: bool = False) -> None:
+        """If the next step begins at once, nobody needs to hear of the gap."""
         recorder = self._recorder
         for callback in self.on_end:
             callback()
         self._open.remove(number)
         was_last = recorder.gate.end_step(number)
-        recorder.set_step((self._open[-1:] or [NONE])[0])
+        if not is_followed:
+            recorder.set_step((self._open[-1:] or [NONE])[0])
         if was_last:
             recorder.send(Progress(done=True))

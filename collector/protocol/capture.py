@@ -35,6 +35,7 @@ class CaptureOptions:
     dump: str | None = None
     find_nan: bool = False
     level: str = "op"
+    hang_timeout: float | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -57,7 +58,8 @@ class CaptureOptions:
     def selects_launches(self) -> bool:
         """Whether the launch rule can say no."""
         return bool(
-            self.given().keys() - {"record", "kill", "device_kernels", "dump", "find_nan", "level"}
+            self.given().keys()
+            - {"record", "kill", "device_kernels", "dump", "find_nan", "level", "hang_timeout"}
         )
 
     @property
@@ -139,6 +141,12 @@ def _count(option: str, value: object) -> int:
     return value
 
 
+def _seconds(option: str, value: Any) -> float:
+    if type(value) not in (int, float) or not 0.1 <= value <= 1e7:
+        raise InputError(f"{option} must be a number of seconds, 0.1 or more, not {value!r}.")
+    return float(value)
+
+
 def _switch(option: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise InputError(f"{option} must be true or false, not {value!r}.")
@@ -189,6 +197,7 @@ _READERS: dict[str, Any] = {
     "num_steps": _count,
     "dump": _one_of("stats", "tensors"),
     "find_nan": _switch,
+    "hang_timeout": _seconds,
     "level": _one_of("op", "module", "step"),
     "device_kernels": _one_of("auto", "on", "off"),
 }

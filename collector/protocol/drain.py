@@ -61,7 +61,7 @@ class Drain:
     def packets(self) -> Iterator[Sized]:
         """All that was written before the call, each packet with its size."""
         # Heads first: whatever precedes these packets (labels, ranges) is then read before them.
-        heads = [lane.heads() for lane in self._lanes]
+        heads = [lane.heads() for lane in reversed(self._lanes)][::-1]
         for lane in self._lanes:
             yield from lane.spans()
         for lane, own in zip(self._lanes, heads, strict=True):
@@ -80,6 +80,11 @@ class Drain:
         """After `packets`, once the writer has ended: what it left half done."""
         for lane in self._lanes:
             yield from lane.remains(end_ns)
+
+    def open_spans(self, now_ns: int) -> Spans:
+        """While the writer runs, a slot may be read as it changes. When it is stuck, none does."""
+        records = np.concatenate([lane.open_records() for lane in self._lanes])
+        return _unfinished(records, now_ns)
 
     def release(self, channel: int, seq: int) -> None:
         """Gives the writer back the space of a packet that this drain produced."""
@@ -134,13 +139,14 @@ class _LaneReader:
         for at in range(0, len(behind), BATCH_SPANS):
             records = written[behind[at : at + BATCH_SPANS]]
             yield _spans(records), records.nbytes
-        records = self._open[self._open["stamp"] == 1][:BATCH_SPANS]
-        if len(records):
+        if len(records := self.open_records()):
             # A span is written as finished just before its open slot is cleared.
             records = records[~np.isin(records["id"], written["id"][stamps != 0])]
-            records["end_ns"] = np.maximum(end_ns, records["start_ns"])
-            records["label"] |= UNFINISHED << FLAG_SHIFT
-            yield _spans(np.sort(records, order="start_ns"), finished=False), records.nbytes
+            yield _unfinished(records, end_ns), records.nbytes
+
+    def open_records(self) -> Column:
+        records: Column = self._open[self._open["stamp"] == 1][:BATCH_SPANS]
+        return records
 
     def _head(self, region: int) -> int:
         ring = self._rings[region]
@@ -219,6 +225,12 @@ class _LaneReader:
             body = ring.read(position + codec.LENGTH.size, length)
             if (packet := codec.decode(body, channel=channel, seq=end)) is not None:
                 yield packet, end - position
+
+
+def _unfinished(records: Column, end_ns: int) -> Spans:
+    records["end_ns"] = np.maximum(end_ns, records["start_ns"])
+    records["label"] |= UNFINISHED << FLAG_SHIFT
+    return _spans(np.sort(records, order="start_ns"), finished=False)
 
 
 def _spans(records: Column, *, channel: int = 0, seq: int = 0, finished: bool = True) -> Spans:

@@ -8,16 +8,14 @@ from msgspec import Meta
 from numpy.typing import NDArray
 
 from collector.protocol.dtypes import DTYPES, MAX_DIMENSIONS
+from collector.protocol.fields import Address, Count, Index, Number, Text
+from collector.protocol.fused import Core, Memory, QueuedTask, SubKernel
 from collector.protocol.kinds import KINDS, NONE
 
 MAX_BATCH_SPANS = 65_536  # with every column present, a batch still fits one frame
 MAX_LABEL_ID = (1 << 20) - 1  # label ids index arrays in the service
 MAX_CHANNEL = 255  # the service keeps a cursor for each channel
 
-Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-Number = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
-Index = Annotated[int, Meta(ge=NONE, le=2**31 - 1)]
-Text = Annotated[str, Meta(max_length=4096)]
 Column = NDArray[Any]
 
 # The type of each span column on the wire. NONE stands for a missing value.
@@ -302,6 +300,60 @@ class Progress(Numbered):
 
 
 @attrs.frozen(kw_only=True)
+class Raised(Numbered):
+    """An exception is ending the client. `span` is the innermost one that it came out of."""
+
+    text: Text
+    traceback: Annotated[str, Meta(max_length=65_536)] = ""
+    span: Number = NONE
+    step: Number = NONE
+
+
+@attrs.frozen(kw_only=True)
+class Layout(Numbered):
+    """The sub-kernels of a fused entry. A later layout of the same name replaces it."""
+
+    name: Text
+    model: Number = NONE
+    scope: Number = NONE
+    nodes: Annotated[tuple[SubKernel, ...], Meta(max_length=16_384)] = ()
+    tasks: tuple[QueuedTask, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class Fault(Numbered):
+    """A fault in `kernel`: a layout's name, or if `fused` is false a kernel with its own binary."""
+
+    kernel: Text
+    cores: Annotated[tuple[Core, ...], Meta(max_length=1024)]
+    fused: bool = True
+    binary: Text = ""
+    offset: Address = 0
+    cause: Text = ""
+    step: Number = NONE
+    memory: tuple[Memory, ...] = ()  # copies of arguments and workspaces, where they can be had
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Snapshot(Packet):
+    """From the service to its nodes, several times in each `hang_timeout`."""
+
+    open_spans: Spans | None
+    stacks: str
+
+
+@attrs.frozen(kw_only=True)
+class Ended(Packet):
+    """From the service to its nodes: the process is gone without a goodbye.
+
+    `status` is its exit status, minus the signal that ended it, or None if that is unknown.
+    """
+
+    status: int | None
+    stacks: str
+
+
+@attrs.frozen(kw_only=True)
 class Ack(Packet):
     """Everything up to `seq` on `channel` is in the log, or counted."""
 
@@ -453,6 +505,9 @@ PACKET_TYPES: dict[str, type[Packet]] = {
     "note": Note,
     "identity": Identity,
     "progress": Progress,
+    "raised": Raised,
+    "layout": Layout,
+    "fault": Fault,
     "ack": Ack,
     "wake": Wake,
     "goodbye": Goodbye,

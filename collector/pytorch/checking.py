@@ -5,7 +5,7 @@ import json
 import random
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -30,6 +30,8 @@ Finish = Callable[[Any], None]  # takes the call's result, or None if it raised
 class Observer(Protocol):
     def update(self) -> None: ...
 
+    def is_clean(self, tensor: Any) -> bool: ...
+
     def add_busy(self, change: int) -> None: ...
 
     def add_in_graph(self, change: int) -> None: ...
@@ -52,6 +54,8 @@ class Numbers:
     @property
     def is_on(self) -> bool:
         recorder = self._recorder
+        if recorder.options.dump is None and not recorder.options.find_nan:
+            return False
         is_asked = recorder.options.dump is not None or self._searches
         return is_asked and not recorder.is_helper and recorder.gate.admits(recorder.step)
 
@@ -96,6 +100,13 @@ class Numbers:
             if self._search.is_over != was_over:
                 self._observer.update()
 
+    def _are_clean(self, values: Iterable[Any]) -> bool:
+        """A quick look that spares most steps the careful one."""
+        is_clean = self._observer.is_clean
+        return all(
+            each is None or (isinstance(each, torch.Tensor) and is_clean(each)) for each in values
+        )
+
     def note_forward(self, name: str, sequence_number: int) -> None:
         self.places.note_forward(name, sequence_number)
 
@@ -138,7 +149,9 @@ class Numbers:
 
         def finish(result: Any) -> None:
             modules.pop()
-            if call is None and not (is_outermost and self._searches):
+            if call is None and (
+                not (is_outermost and self._searches) or self._are_clean([result])
+            ):
                 return
             with self._unseen():
                 outputs = tensors_in(result)
@@ -203,7 +216,7 @@ class Numbers:
         if self._searches and options.level != "op":
             if not self._has_loader:
                 self._keep_batch(batch)
-            for tensor in batch.values():
+            for tensor in () if self._are_clean(batch.values()) else batch.values():
                 if (bad := bad_in([tensor])) and self._search.origin_of(tensor) is None:
                     origin = self._search.new_origin(
                         DATA, path, self.places.here()._replace(module=path), bad.nan
@@ -254,6 +267,8 @@ class Numbers:
         return finish
 
     def before_backward(self, roots: Any) -> None:
+        if self._recorder.options.dump is None and self._are_clean(roots):
+            return
         place = self.places.here()
         with self._unseen():
             loss = tensors_in(roots)
@@ -272,9 +287,12 @@ class Numbers:
 
     def before_update(self, optimizer: Any, scaler: Any = None) -> None:
         """With a `scaler`, the update was skipped. That is healthy until the scale is below 1."""
-        options, place = self._recorder.options, self.places.here()
+        options = self._recorder.options
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        if options.dump is None and scaler is None and self._are_clean(p.grad for p in parameters):
+            return
+        place = self.places.here()
         with self._unseen():
-            parameters = [each for group in optimizer.param_groups for each in group["params"]]
             gradients = {
                 self._parameter_names.get(id(each), str(number)): each.grad
                 for number, each in enumerate(parameters)

@@ -41,7 +41,7 @@ class DeviceWindows:
         self._has_failed = False
         self._lock = threading.Lock()
         recorder.steps.on_begin.append(lambda: safely(self.open))
-        recorder.steps.on_end.append(lambda: safely(self.close))
+        recorder.steps.on_end.append(lambda: self._profile and safely(self.close))
 
     @property
     def is_open(self) -> bool:

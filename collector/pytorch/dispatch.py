@@ -58,6 +58,9 @@ class DispatchObserver:
     def update(self) -> None:
         pass
 
+    def is_clean(self, tensor: Any) -> bool:
+        return False
+
     def add_busy(self, change: int) -> None:
         pass  # the listener turns dispatch modes off for its own work
 
@@ -94,6 +97,9 @@ class DispatchObserver:
             ):
                 return operator(*arguments, **options)
             return _checked(self.listener, wants, operator, arguments, options)
+        except BaseException as error:
+            recorder.note_raised(error)
+            raise
         finally:
             if frame is not None:
                 recorder.end(frame, monotonic_ns())

@@ -4,6 +4,7 @@ Module hooks would break compiled graphs, or turn off fast paths and pickling.
 """
 
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from time import monotonic_ns
@@ -70,6 +71,8 @@ class ModuleSpans:
                 finish = safely(self._numbers.enter_module, module, path, arguments, is_outermost)
 
         def leave(result: object) -> None:
+            if result is None:
+                _note_raised(sys.exc_info()[1])
             if finish is not None:
                 safely(finish, result)
             if frame is not None:
@@ -84,6 +87,12 @@ class ModuleSpans:
         self._thread.in_module = is_inside
         if self._native is not None:
             self._native.set_in_module(is_inside)
+
+
+@untraced
+def _note_raised(error: BaseException | None) -> None:
+    if _spans is not None and error is not None:
+        _spans._recorder.note_raised(error)
 
 
 def patch() -> None:
@@ -103,6 +112,9 @@ def patch() -> None:
             return in_python(self, *args, **kwargs)
         try:
             return original(self, *args, **kwargs)
+        except BaseException as error:
+            _note_raised(error)
+            raise
         finally:
             _end(self)
 

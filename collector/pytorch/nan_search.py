@@ -174,7 +174,7 @@ class NanSearch:
         floats = {
             key: t for key, t in tensors.items() if t.is_floating_point() and t.element_size() > 1
         }
-        norms = torch._foreach_norm(list(floats.values())) if floats else ()
+        norms: Any = torch._foreach_norm(list(floats.values())) if floats else ()
         places = {(each.device, each.dtype) for each in norms}
         if len(places) > 1:
             norms = [each.to(norms[0].device, torch.float32) for each in norms]

@@ -47,6 +47,8 @@ _SIGNATURES: dict[str, list[Any]] = {  # the result, and then the arguments
     "name_module": [None, c_void_p, c_void_p, c_char_p, c_char_p, c_bool],
     "forget_module": [None, c_void_p, c_void_p],
     "set_in_module": [None, c_void_p, c_bool],
+    "failed_operator": [c_int64, c_void_p],
+    "is_clean": [c_bool, c_void_p],
     "new_id": [c_int64, c_void_p],
     "outermost_ns": [c_int64, c_void_p],
     "has_shed_shapes": [c_bool, c_void_p],
@@ -64,6 +66,7 @@ class NativeObserver:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.listener: Listener | None = None
+        self._in_use: tuple[int | None, int] | None = None
         self._library = library = _library()
         self._memory = ctypes.c_char.from_buffer(recorder.segment.memory)
         geometry = (ctypes.c_uint64 * 7)(*attrs.astuple(recorder.segment.geometry)[1:])
@@ -77,7 +80,7 @@ class NativeObserver:
         recorder.configure(recorder.options)
 
     def resume(self) -> None:
-        NativeObserver.active = self
+        NativeObserver.active, self._in_use = self, None
         self.update()
 
     def suspend(self) -> None:
@@ -94,14 +97,15 @@ class NativeObserver:
     def update(self) -> None:
         recorder = self.recorder
         with self._lock:
-            step, gate = recorder.step, recorder.gate
-            kinds = sum(bit for kind, bit in _KIND_BITS.items() if kind in recorder.kinds)
-            self._library.set(self._sink, step, kinds, gate.admits_launches(step))
-            if NativeObserver.active is self:
-                wants = self.listener.wants if self.listener else 0
-                self._library.use(
-                    self._sink if (kinds or wants) and gate.admits(step) else None, wants
-                )
+            step, gate, kinds = recorder.step, recorder.gate, _kind_bits(recorder.kinds)
+            is_on = gate.admits(step)
+            if is_on:
+                self._library.set(self._sink, step, kinds, gate.admits_launches(step))
+            wants = self.listener.wants if self.listener and is_on else 0
+            use = self._sink if (kinds or wants) and is_on else None, wants
+            if NativeObserver.active is self and use != self._in_use:
+                self._library.use(*use)
+                self._in_use = use
 
     def new_rule(self, options: CaptureOptions) -> LaunchRule:
         pointer = self._library.new_rule(
@@ -160,6 +164,13 @@ class NativeObserver:
     def has_failed_check(self) -> bool:
         return bool(self._library.has_failed_check(self._sink))
 
+    def failed_operator(self) -> int:
+        return int(self._library.failed_operator(self._sink))
+
+    def is_clean(self, tensor: Any) -> bool:
+        """True if it is certainly finite. It takes a tenth of the time that operators would."""
+        return bool(self._library.is_clean(tensor._cdata))
+
     def new_id(self) -> int:
         return int(self._library.new_id(self._sink))
 
@@ -169,6 +180,11 @@ class NativeObserver:
     @property
     def has_shed_shapes(self) -> bool:
         return bool(self._library.has_shed_shapes(self._sink))
+
+
+@functools.lru_cache(maxsize=16)
+def _kind_bits(kinds: frozenset[str]) -> int:
+    return sum(bit for kind, bit in _KIND_BITS.items() if kind in kinds)
 
 
 class _SharedRule(LaunchRule):

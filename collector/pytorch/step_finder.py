@@ -26,27 +26,27 @@ class Cycle:
     """Which optimizers a step waits for. One that misses its turn is not waited for again."""
 
     def __init__(self, optimizers: Iterable[object] = ()) -> None:
-        self._expected = weakref.WeakValueDictionary({id(each): each for each in optimizers})
-        self._stepped: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self._expected = {id(each): weakref.ref(each) for each in optimizers}
+        self._stepped: dict[int, weakref.ref[object]] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._expected)
+        return any(each() is not None for each in self._expected.values())
 
     def add(self, optimizer: object) -> None:
-        self._expected[id(optimizer)] = optimizer
+        self._expected = {key: each for key, each in self._expected.items() if each() is not None}
+        self._expected[id(optimizer)] = weakref.ref(optimizer)
 
     def step(self, optimizer: object) -> int:
         """How many steps this update has completed: two if it shows that one was overlooked."""
         completed = 0
         if id(optimizer) in self._stepped:
-            self._expected = self._stepped.copy()
-            self._stepped.clear()
-            completed += 1
-        self._stepped[id(optimizer)] = optimizer
-        if all(key in self._stepped for key in self._expected):
-            self._stepped.clear()
-            completed += 1
-        return completed
+            self._expected, self._stepped, completed = self._stepped, {}, 1
+        self._stepped[id(optimizer)] = weakref.ref(optimizer)
+        for key, each in self._expected.items():
+            if key not in self._stepped and each() is not None:
+                return completed
+        self._stepped = {}
+        return completed + 1
 
 
 class StepFinder:
@@ -96,4 +96,4 @@ class StepFinder:
             writer.write_span(self._start_ns, now, child_ns, span_id, NONE, self._number, who)
         else:
             writer.count("spans_filtered")
-        recorder.steps.leave(self._number)
+        recorder.steps.leave(self._number, is_followed=True)

@@ -29,6 +29,7 @@ from collector.protocol.packets import (
     Reply,
     Request,
     Rows,
+    Snapshot,
     Spans,
     Totals,
 )
@@ -127,7 +128,8 @@ class Dispatcher:
                 context.labels._add(outcome.last.labels)
             elif isinstance(outcome.last, Note) and not outcome.was_dropped:
                 self.warn(outcome.last.text)
-            await self._commit(packet)
+            if not isinstance(packet, Snapshot) or context._rows or self._run.part.owes:
+                await self._commit(packet)
 
     async def _spans(self, spans: Spans) -> None:
         self.ledger.count_gap(spans)

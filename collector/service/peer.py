@@ -7,7 +7,6 @@ import mmap
 import os
 import select
 import socket
-import struct
 from collections.abc import Iterator
 
 import trio
@@ -16,9 +15,11 @@ from collector.errors import ProtocolError
 from collector.protocol import codec
 from collector.protocol.memory import MEMORY_VERSION, ORDERED_STORES, memory_bytes
 from collector.protocol.packets import Geometry, Packet
+from collector.service.process import Process
 
 RECEIVE_BYTES = 256 << 10
 MAX_UNSENT_BYTES = 4 << 20
+MAX_STACK_BYTES = 256 << 10
 FAREWELL_S = 1.0  # for a last word to a peer that may not be reading
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 _CLOSE_ON_EXEC = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
@@ -29,7 +30,8 @@ class Peer:
         self._socket = sock
         self._decoder = codec.Decoder()
         self._decoded: Iterator[tuple[Packet, int]] = iter(())
-        self._memory_fd: int | None = None
+        self.process = Process(sock)
+        self._fds: list[int] = []  # the shared memory, and the file of stacks
         self._unsent = bytearray()
         self._has_unsent = trio.Event()
         self._is_deaf = False
@@ -40,7 +42,7 @@ class Peer:
         while (received := next(self._decoded, None)) is None:
             try:
                 data, ancillary, _, _ = await self._socket.recvmsg(
-                    RECEIVE_BYTES, socket.CMSG_LEN(4), _CLOSE_ON_EXEC
+                    RECEIVE_BYTES, socket.CMSG_LEN(8), _CLOSE_ON_EXEC
                 )
             except ConnectionError:  # it died with replies unread
                 data, ancillary = b"", []
@@ -61,14 +63,14 @@ class Peer:
         for level, kind, data in ancillary:
             if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
                 for fd in array.array("i", data[: len(data) // 4 * 4]):
-                    if self._memory_fd is None:
-                        self._memory_fd = fd
+                    if len(self._fds) < 2:
+                        self._fds.append(fd)
                     else:
                         os.close(fd)
 
     def map_memory(self, geometry: Geometry | None) -> mmap.mmap | None:
         """The client's shared memory, or None if it must send its packets instead."""
-        fd = self._memory_fd
+        fd = self._fds[0] if self._fds else None
         if fd is None or geometry is None or geometry.version != MEMORY_VERSION:
             return None
         size = memory_bytes(geometry)
@@ -80,9 +82,6 @@ class Peer:
             return mmap.mmap(fd, size)
         except (OSError, AttributeError):
             return None
-        finally:
-            os.close(fd)
-            self._memory_fd = None
 
     def send(self, packet: Packet) -> None:
         """Queues a packet. A peer that does not read what it asks for loses its connection."""
@@ -111,20 +110,17 @@ class Peer:
 
     async def watch_process(self) -> None:
         """Ends the input when the process dies, even if a child of its still holds the socket."""
-        try:
-            credentials = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            pidfd = os.pidfd_open(struct.unpack("iII", credentials)[0])
-        except ProcessLookupError:
-            pass
-        except (OSError, AttributeError):
-            return  # another pid namespace, or not Linux: the socket's end will have to do
-        else:
-            try:
-                await trio.lowlevel.wait_readable(pidfd)
-            finally:
-                os.close(pidfd)
+        await self.process.watch()
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RD)
+
+    def read_stacks(self) -> str:
+        """The end of the file to which the client's faulthandler writes, if it gave us one."""
+        with contextlib.suppress(OSError, IndexError, AttributeError):
+            fcntl.fcntl(fd := self._fds[1], fcntl.F_GET_SEALS)  # a memfd, which cannot block
+            start = max(0, os.fstat(fd).st_size - MAX_STACK_BYTES)
+            return os.pread(fd, MAX_STACK_BYTES, start).decode(errors="replace")
+        return ""
 
     def stop_listening(self) -> None:
         """What the peer has sent can still be received, and then the input ends."""
@@ -142,5 +138,6 @@ class Peer:
             with contextlib.suppress(OSError):  # a fork of the host may hold the socket too
                 self._socket.shutdown(socket.SHUT_RDWR)
             self._socket.close()
-            if self._memory_fd is not None:
-                os.close(self._memory_fd)
+            self.process.close()
+            for fd in self._fds:
+                os.close(fd)

@@ -1,5 +1,6 @@
 """One client, from its greeting to its end: its socket and its memory feed one queue."""
 
+import math
 import time
 from typing import Any
 
@@ -12,6 +13,7 @@ from collector.protocol.drain import Drain
 from collector.protocol.packets import (
     Ack,
     Configure,
+    Ended,
     Flush,
     Goodbye,
     Hello,
@@ -19,6 +21,7 @@ from collector.protocol.packets import (
     Launch,
     LaunchDone,
     Numbered,
+    Snapshot,
     Totals,
     Wake,
     Welcome,
@@ -41,6 +44,7 @@ class Session:
     ) -> None:
         self.hello = hello
         self.capture = capture  # its own, which `collector capture` departs from for a while
+        self._in_force = capture
         self.ended = trio.Event()
         self.record = ClientRecord(client=hello.client, rank=hello.rank)
         self.run_name = hello.run
@@ -56,6 +60,7 @@ class Session:
     async def configure(self, capture: CaptureOptions) -> None:
         """What the client has recorded so far is still judged by the options before."""
         await self._read_memory()
+        self._in_force = capture
         self._queue.put_now(Configure(capture=capture.given()))
 
     @property
@@ -64,7 +69,7 @@ class Session:
 
     async def serve(self, run: OpenRun, capture: CaptureOptions) -> None:
         """Returns once all that the client sent is in the log. Raises ProtocolError after that."""
-        hello, peer = self.hello, self._peer
+        hello, peer, self._in_force = self.hello, self._peer, capture
         self.run_name, self._path = run.context.name, str(run.part.run)
         memory = peer.map_memory(hello.memory)
         earlier = await run.earlier_record(hello.client) if hello.reconnect else None
@@ -122,6 +127,7 @@ class Session:
             async with trio.open_nursery() as nursery:
                 if self._drain is not None:
                     nursery.start_soon(self._poll)
+                nursery.start_soon(self._take_snapshots)
                 said_goodbye = await self._receive()
                 async with self._draining:  # not in mid-poll, which would lose what it has read
                     nursery.cancel_scope.cancel()
@@ -131,6 +137,13 @@ class Session:
                 for packet, size in self._drain.remains(time.monotonic_ns()):
                     await self._queue.put(packet, size)
                 self._state = "ended"
+            could_crash = (
+                has_ended and not said_goodbye and self.hello.pid and not self.hello.imported
+            )
+            if could_crash and await self._peer.process.is_gone():
+                self._queue.put_now(
+                    Ended(status=self._peer.process.status, stacks=self._peer.read_stacks())
+                )
             if said_goodbye:
                 self._state = "closed"
         finally:
@@ -157,6 +170,16 @@ class Session:
     async def _poll(self) -> None:
         while True:
             await trio.sleep(0 if await self._read_memory() >= BUSY_BYTES else POLL_S)
+
+    async def _take_snapshots(self) -> None:
+        while True:
+            timeout_s = self._in_force.hang_timeout
+            await trio.sleep(min((timeout_s or math.inf) / 5, 1))
+            if timeout_s:
+                await self._read_memory()
+                spans = self._drain.open_spans(time.monotonic_ns()) if self._drain else None
+                snapshot = Snapshot(open_spans=spans, stacks=self._peer.read_stacks())
+                await self._queue.put(snapshot, len(snapshot.stacks) + 64 * len(spans or ()))
 
     async def _read_memory(self) -> int:
         """Queues what the memory holds. Returns its size."""

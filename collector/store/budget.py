@@ -14,6 +14,9 @@ _MAX_RESERVE_BYTES = 64 << 20
 class StoreLimits:
     max_run_bytes: int = 100 << 30
     min_free_bytes: int = 256 << 20  # left to the job's own checkpoints and logs
+    is_temporary: bool = (
+        False  # read once and removed, so it is neither synced nor sealed at its end
+    )
 
 
 class Budget:

@@ -38,6 +38,11 @@ def encode(rows: Sequence[Rows], client: dict[str, Any] | None) -> list[memoryvi
 
 
 def _serialize(batch: pa.RecordBatch) -> pa.Buffer:
+    if batch.get_total_buffer_size() < 4096:  # measuring it first would double the time
+        small = pa.BufferOutputStream()
+        with pa.ipc.new_stream(small, batch.schema) as writer:
+            writer.write_batch(batch)
+        return small.getvalue()
     buffer = pa.allocate_buffer(
         2 * len(batch.schema.serialize()) + pa.ipc.get_record_batch_size(batch) + 64
     )

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from collector.store import layout, log, seal
 from collector.store.budget import Budget, StoreLimits
@@ -37,6 +36,7 @@ class Part:
     def __init__(self, run: Path, name: str, limits: StoreLimits) -> None:
         layout.create_run(run, name)
         self.run = run
+        self._is_temporary = limits.is_temporary
         self.budget = Budget(run, limits, layout.size_bytes(run))
         self.folder = _new_part_folder(run)
         self._lock = os.open(self.folder / layout.LOCK, os.O_WRONLY | os.O_CREAT, 0o666)
@@ -80,6 +80,8 @@ class Part:
             schema = pa.unify_schemas(both, promote_options="permissive")
             if any(pa.types.is_dictionary(field.type) for field in schema):
                 raise ValueError("a table cannot have dictionary columns: decode them")
+            import pyarrow.parquet as pq  # only here: a trace that is read once needs none
+
             pq.write_table(schema.empty_table(), pa.BufferOutputStream())
             self._schemas[table] = schema
         return batch
@@ -139,6 +141,8 @@ class Part:
 
     def sync(self) -> None:
         """Returns once everything committed so far is on the disk."""
+        if self._is_temporary:
+            return
         self._sync_files()
         for path in sorted((self.folder / layout.LOG).glob("*.log")):
             with contextlib.suppress(FileNotFoundError):  # just sealed, and so synced
@@ -150,8 +154,11 @@ class Part:
             with contextlib.suppress(NoRoomError):
                 if self._owed:
                     self.commit([], None, force=True)
-            self._sync_files()
-            seal.finish(self.folder, "closed")
+            if self._is_temporary:
+                seal.set_state(self.folder, "closed")
+            else:
+                self._sync_files()
+                seal.finish(self.folder, "closed")
         finally:
             os.close(self._log)
             # Explicitly: a child that the embedding application forked holds the descriptor too.

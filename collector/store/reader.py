@@ -7,7 +7,6 @@ from pathlib import Path
 import attrs
 import msgspec
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from collector.store import layout, log, seal
 from collector.store.schema import SCHEMAS, ClientRecord, conform
@@ -109,6 +108,8 @@ class RunFolder:
         if name in segment.tables:
             table = segment.tables[name]
         elif name in segment.files:
+            import pyarrow.parquet as pq  # only here: a trace that is read once needs none
+
             path = segment.files[name]
             try:
                 with pa.OSFile(os.fsencode(path)) as file:

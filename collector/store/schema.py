@@ -1,9 +1,9 @@
 """The tables that every run has. Nodes may add others."""
 
+import operator
 from typing import Any
 
 import attrs
-import msgspec
 import pyarrow as pa
 
 from collector.protocol.packets import Counts
@@ -50,8 +50,11 @@ class ClientRecord:
         )
 
     def row(self) -> dict[str, Any]:
-        row: dict[str, Any] = msgspec.to_builtins(self)
-        return row
+        return dict(zip(_CLIENT_FIELDS, _client_values(self), strict=True))
+
+
+_CLIENT_FIELDS = tuple(attrs.fields_dict(ClientRecord))
+_client_values = operator.attrgetter(*_CLIENT_FIELDS)
 
 
 def _schema(**columns: pa.DataType) -> pa.Schema:
@@ -158,6 +161,9 @@ SCHEMAS: dict[str, pa.Schema] = {
         source=_TEXT,
         detail=_TEXT,
         call=_INT,
+    ),
+    "faults": _schema(
+        client=_INT, number=_INT, time_ns=_INT, step=_INT, kind=_TEXT, cause=_TEXT, details=_TEXT
     ),
     "warnings": _schema(text=_TEXT),
 }

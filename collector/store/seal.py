@@ -11,7 +11,6 @@ import shutil
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from collector.store import layout, log
 
@@ -50,6 +49,8 @@ def _texts(table: pa.Table) -> list[str]:
 
 def seal(part: Path, segment: int) -> int:
     """Seals one log file. Returns the change in the part's size."""
+    import pyarrow.parquet as pq  # only here: a trace that is read once needs none
+
     source = layout.log_path(part, segment)
     data = read_log(source)
     contents = log.decode(data)
@@ -79,6 +80,10 @@ def finish(part: Path, state: str) -> None:
     for path in sorted((part / layout.LOG).glob("*.log")):
         seal(part, int(path.stem))
     shutil.rmtree(part / layout.PARTIAL, ignore_errors=True)
+    set_state(part, state)
+
+
+def set_state(part: Path, state: str) -> None:
     info = json.loads((part / layout.PART_INFO).read_bytes())
     layout.write_json(part / layout.PART_INFO, {**info, "state": state})
 

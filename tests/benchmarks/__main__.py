@@ -1,13 +1,17 @@
 """python -m tests.benchmarks [NAME...]"""
 
 import importlib
+import subprocess
 import sys
 
-NAMES = ("span_cost", "span_rate", "dumps", "pytorch", "traces", "numbers")
+NAMES = ("span_cost", "span_rate", "dumps", "pytorch", "traces", "numbers", "c_span")
 
-missed = 0
-for name in sys.argv[1:] or NAMES:
-    for figure in importlib.import_module(f"tests.benchmarks.{name}").figures():
+names, missed = sys.argv[1:] or NAMES, 0
+if len(names) > 1:
+    # A process each: a child's peak memory starts from its parent's.
+    missed = sum(subprocess.call([sys.executable, "-m", __package__, name]) for name in names)
+else:
+    for figure in importlib.import_module(f"{__package__}.{names[0]}").figures():
         print(figure, flush=True)
         missed += not figure.is_met
 sys.exit(1 if missed else 0)

@@ -77,11 +77,11 @@ def figures():
     with scratch() as folder:
         os.environ["XDG_RUNTIME_DIR"] = str(folder)  # so that `capture` reaches no other job
         cli("run", "-o", folder / "warm", *job, "--steps", 1)  # compiles the observer
-        trials = [step_times(folder, trial) for trial in range(5)]
-        bare, *others = map(statistics.median, zip(*trials, strict=True))
+        trials = [step_times(folder, trial) for trial in range(7)]
+        bare, *others = map(statistics.fmean, zip(*trials, strict=True))
         cases = [("step time", 1.2), ("step time, paused", 1.02), ("paused after a capture", 1.02)]
         for at, ((name, most), each) in enumerate(zip(cases, others, strict=True), 1):
-            ratio = statistics.median(trial[at] / trial[0] for trial in trials)
+            ratio = statistics.fmean(trial[at] / trial[0] for trial in trials)
             yield Figure(
                 name, f"{each:.2f} ms", f"bare job {bare:.2f} ms", ratio, "x", at_most=most
             )

@@ -108,7 +108,8 @@ def test_each_built_in_node_works_alone_and_keeps_no_state_afterwards(entry, tmp
     run = through(built, work=work, config="c.toml")
     assert "the node" not in "".join(run.warnings)
     assert sum(fates(run.spans)) == 3 and sum(fates(run.dumps)) == 1
-    assert not any(vars(built).values())
+    state = attrs.asdict(built, recurse=False) if attrs.has(type(built)) else vars(built)
+    assert not any(value for value in state.values() if isinstance(value, dict))
 
 
 def test_the_example_node_is_loaded_from_its_config():

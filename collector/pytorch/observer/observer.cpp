@@ -93,7 +93,21 @@ void leave_parent() {
     pool = new Pool;
 }
 
-at::CallbackHandle plain = 0, checked = 0, enabled = 0;
+// Torch copies each scope's callbacks for every backward node, so each is added only once needed,
+// and not for mobile's scopes.
+at::CallbackHandle callback(bool checks) {
+    static at::CallbackHandle handles[2];
+    using S = at::RecordScope;
+    if (!handles[checks]) {
+        auto wanted = checks ? at::RecordFunctionCallback(start_checked, end_checked)
+                             : at::RecordFunctionCallback(start, end);
+        handles[checks] = at::addGlobalCallback(wanted.needsInputs(true).needsOutputs(checks).scopes(
+            {S::FUNCTION, S::BACKWARD_FUNCTION, S::TORCHSCRIPT_FUNCTION, S::USER_SCOPE}));
+    }
+    return handles[checks];
+}
+
+at::CallbackHandle enabled = 0;
 
 }  // namespace
 
@@ -105,16 +119,6 @@ extern "C" {
 void collector_install(const Python* callbacks) {
     python = *callbacks;
     pthread_atfork(nullptr, nullptr, leave_parent);
-    // Torch copies each scope's list for every backward node. The other scopes are mobile's.
-    using S = at::RecordScope;
-    const auto add = [](at::RecordFunctionCallback callback) {
-        const auto handle = at::addGlobalCallback(callback.needsInputs(true).scopes(
-            {S::FUNCTION, S::BACKWARD_FUNCTION, S::TORCHSCRIPT_FUNCTION, S::USER_SCOPE}));
-        at::disableCallback(handle);
-        return handle;
-    };
-    plain = add(at::RecordFunctionCallback(start, end));
-    checked = add(at::RecordFunctionCallback(start_checked, end_checked).needsOutputs(true));
 }
 
 Sink* collector_new_sink(void* memory, const collector_geometry* geometry, uint32_t lane,
@@ -126,7 +130,7 @@ Sink* collector_new_sink(void* memory, const collector_geometry* geometry, uint3
 void collector_use(Sink* sink, uint32_t wants) {
     if (sink) sink->wants = wants;
     current = sink;
-    const at::CallbackHandle wanted = !sink ? 0 : wants ? checked : plain;
+    const at::CallbackHandle wanted = sink ? callback(wants) : 0;
     if (wanted == enabled) return;
     if (enabled) at::disableCallback(enabled);
     if ((enabled = wanted)) at::reenableCallback(wanted);
@@ -192,6 +196,8 @@ void collector_forget_module(Sink* sink, void* module) { sink->modules.erase(mod
 
 void collector_set_in_module(Sink* sink, bool is_inside) { this_thread(sink).in_module = is_inside; }
 
+int64_t collector_failed_operator(Sink* sink) { return this_thread(sink).failed_id; }
+
 int64_t collector_new_id(Sink* sink) { return this_thread(sink).new_id(); }
 
 int64_t collector_outermost_ns(Sink* sink) { return this_thread(sink).stack.outermost_ns; }
@@ -201,6 +207,13 @@ void collector_add_busy(Sink* sink, int32_t change) { this_thread(sink).busy += 
 void collector_add_in_graph(Sink* sink, int32_t change) { this_thread(sink).in_graph += change; }
 
 _object* collector_wrap(const at::Tensor* tensor) { return THPVariable_Wrap(tensor->variable_data()); }
+
+// Whether it is certainly finite, where that takes no operator to tell.
+bool collector_is_clean(c10::TensorImpl* impl) {
+    const at::Tensor tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(impl));
+    const bool is_scanned = is_plain(tensor) && tensor.is_cpu() && tensor.is_non_overlapping_and_dense();
+    return is_scanned && !tensor.is_complex() && tensor.element_size() > 1 && is_finite(tensor);
+}
 
 bool collector_has_failed_check(Sink* sink) { return sink->has_failed_check; }
 

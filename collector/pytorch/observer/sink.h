@@ -78,6 +78,7 @@ struct Thread {
     int32_t busy = 0, in_graph = 0;
     uint32_t checking = 0;  // what an enclosing operator is being checked for
     int64_t last_id = 0, end_id = 0;
+    int64_t failed_id = -1;  // of the last operator, if it threw
     std::array<collector_record*, 16> slots{};  // by depth
     Stack stack;
     std::vector<void*> spare_spans;

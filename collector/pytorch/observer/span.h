@@ -3,6 +3,8 @@
 
 #include <time.h>
 
+#include <exception>
+
 #include "sink.h"
 
 namespace collector {
@@ -56,6 +58,7 @@ struct Span final : at::ObserverContext {
         uint32_t scope = parent ? parent->scope : 0;
         is_kept = (!rule || choose(*rule, known, scope)) && kind & sink->kinds.load(relaxed);
         token_ = thread.new_id();
+        if (kind == kOperator) thread.failed_id = -1;
         record.parent = parent ? parent->id : -1;
         record.id = is_kept ? token_ : record.parent;
         record.step = sink->step.load(relaxed);
@@ -83,6 +86,7 @@ struct Span final : at::ObserverContext {
         if (thread_ && thread_ != own_thread) {
             thread_->stack.pop_later(token_);
         } else if (thread_ && thread_->sink == sink) {
+            if (std::uncaught_exceptions() && thread_->failed_id < 0) thread_->failed_id = record.id;
             record.child_ns = thread_->stack.pop(token_, record.end_ns - record.start_ns);
         }
         if (is_kept) collector_write_span(&sink->lane, &record);

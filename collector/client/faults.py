@@ -1,0 +1,46 @@
+"""Tells the service of exceptions, of fused kernels' layouts, and of faults in them."""
+
+import sys
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from collector.client.recorder import Recorder
+from collector.errors import InputError
+from collector.protocol import codec
+from collector.protocol.packets import Fault, Layout, Raised
+
+
+def uncaught() -> BaseException | None:
+    """At exit: the exception that ended the program. Shells and test runners leave others there."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    trace = getattr(error, "__traceback__", None)
+    is_outermost = trace is not None and trace.tb_frame.f_back is None
+    return error if is_outermost and not hasattr(sys, "ps1") else None
+
+
+def report_exception(recorder: Recorder, error: BaseException) -> None:
+    text = "".join(traceback.format_exception_only(error)).strip()[:4096]
+    key, span, step = recorder.raised
+    if key != id(error):
+        span, step = recorder.failed_operator(), recorder.step
+    whole = "".join(traceback.format_exception(error))[-65_536:]
+    recorder.send(Raised(text=text, traceback=whole, span=span, step=step))
+
+
+def send_checked(
+    recorder: Recorder | None, cls: type[Layout | Fault], fields: Mapping[str, Any]
+) -> None:
+    try:
+        packet = msgspec.convert(fields, cls)
+        codec.encode(packet)
+    except (msgspec.ValidationError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"the {cls.__name__.lower()} is wrong: {error}. See docs/faults.md."
+        ) from None
+    if recorder is not None:
+        if not recorder.send(packet):
+            recorder.writer.count("rows_dropped")
+        recorder.link.wake()

@@ -1,0 +1,38 @@
+"""Reads what faulthandler wrote in a client's file of stacks."""
+
+import contextlib
+import json
+import re
+from typing import Any
+
+MAX_FRAMES = 40
+_FATAL = {"Segmentation fault": "SIGSEGV", "Aborted": "SIGABRT", "Bus error": "SIGBUS"}
+_FATAL |= {"Floating point exception": "SIGFPE", "Floating-point exception": "SIGFPE"}
+_FATAL |= {"Illegal instruction": "SIGILL"}
+_THREAD = re.compile(r"^(Current thread|Thread) 0x([0-9a-f]{1,16}).*\n((?:  .*\n)*)", re.MULTILINE)
+_FRAME = re.compile(r'  File "(.*)", line ([0-9]+) in (.*)')
+_OURS = re.compile(r"/collector/(client|pytorch)/")
+
+
+def fatal_signal(text: str) -> str | None:
+    found = re.search(r"^Fatal Python error: (.*)", text, re.MULTILINE)
+    return _FATAL.get(found[1]) if found else None
+
+
+def stacks(text: str) -> list[dict[str, Any]]:
+    """The newest stack of each of the job's own threads, with its innermost frame last."""
+    names: dict[str, Any] = {}
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        names = dict(json.loads(text.partition("\n")[0].removeprefix("Threads ")))
+    newest = re.split(r"^(?:Fatal Python error|Timeout)\b.*\n", text, flags=re.MULTILINE)[-1]
+    found = []
+    for _, ident, lines in _THREAD.findall(newest)[:256]:
+        frames = _FRAME.findall(lines)
+        # The collector's threads have only its frames above those of `threading`.
+        own = [f"{file}:{line} in {name}" for file, line, name in frames if not _OURS.search(file)]
+        started = [file for file, _, _ in frames if not file.endswith("/threading.py")]
+        if own and not (started and _OURS.search(started[-1])):
+            known = names.get(str(int(ident, 16)))
+            thread, name = known if isinstance(known, list) and len(known) == 2 else (None, None)
+            found.append({"thread": thread, "name": name, "frames": own[:MAX_FRAMES][::-1]})
+    return found[::-1]
