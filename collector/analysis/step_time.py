@@ -1,11 +1,12 @@
-"""Where the host's time goes in a step."""
+"""Where the time goes in a step."""
 
 import collections
 
 import attrs
 import numpy as np
+import pyarrow as pa
 
-from collector.analysis.dataset import Dataset, grouped, pick
+from collector.analysis.dataset import Dataset, grouped, numbers, pick
 from collector.analysis.intervals import Union
 from collector.protocol.kinds import NONE
 
@@ -51,21 +52,47 @@ def step_times(dataset: Dataset) -> list[StepTime]:
     }
     if not windows:
         for client, own_unions in unions.items():
-            start, end = own_unions[ACTIVITIES.index(OPERATORS)].bounds
-            if len(start):
-                windows[client] = np.array([NONE]), start[:1], end[-1:]
+            if extent := own_unions[ACTIVITIES.index(OPERATORS)].extent:
+                windows[client] = np.array([NONE]), np.array(extent[:1]), np.array(extent[1:])
     is_python = labels.matching("^aten::").any() or not all(c.imported for c in dataset.clients)
     outside = OUTSIDE if is_python else "outside operators"
     found = []
-    for client, (numbers, low, high) in windows.items():
+    for client, (step, low, high) in windows.items():
         spent, so_far, covered = {}, Union(), np.zeros(len(low), np.int64)
         for name, union in zip(ACTIVITIES, unions[client], strict=True):
-            so_far = Union(so_far, union)
-            spent[name] = -covered + (covered := so_far.within(low, high))
+            before, so_far = covered, Union(so_far, union)
+            covered = so_far.within(low, high) if union.extent else before
+            spent[name] = covered - before
         spent[COMMUNICATION] += spent.pop(_BLOCKED)
         spent[outside] = high - low - covered
-        found.append(StepTime(dataset.clients[client].rank, numbers, high - low, spent))
+        found.append(StepTime(dataset.clients[client].rank, step, high - low, spent))
     return found
+
+
+def on_device_us(breakdown: pa.Table) -> dict[str, np.ndarray]:
+    """For each row of `step_breakdown`, by activity. They add up to its step time."""
+    us = {name: numbers(breakdown[name]) for name in breakdown.column_names[3:]}
+    return {
+        "computing": us["Computing(us)"] - us["Overlapped(us)"],
+        "computing and communicating": us["Overlapped(us)"],
+        "communicating": us["Communication Not Overlapped(us)"],
+        "copying": us["Copying While Idle(us)"],
+        "idle": us["Idle(us)"] - us["Copying While Idle(us)"],
+    }
+
+
+def work_by_rank(times: list[StepTime], breakdown: pa.Table | None) -> dict[int, float]:
+    """The median step outside communication. Ranks that wait for each other take equally long."""
+    samples: dict[int, list[float]] = {}
+    if breakdown is not None:
+        for row in breakdown.to_pylist():
+            own_us = row["Step Time(us)"] - row["Communication Not Overlapped(us)"]
+            samples.setdefault(row["Rank"], []).append(1000 * own_us)
+    else:
+        for each in times:
+            own = each.durations_ns - each.spent_ns[COMMUNICATION]
+            samples.setdefault(each.rank, []).extend(own.tolist())
+    return {rank: float(np.median(each)) for rank, each in samples.items()}
 
 
 def _activities(dataset: Dataset) -> np.ndarray:
