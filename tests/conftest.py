@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import tempfile
 import uuid
 
@@ -10,6 +11,9 @@ import collector
 from tests.support import REPOSITORY, SHARED, Service
 
 os.environ["OMP_NUM_THREADS"] = "1"  # before torch is imported, here and in jobs
+
+# A shell's `&` ignores Ctrl-C, and the processes that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -4,6 +4,7 @@ import decimal
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -16,6 +17,12 @@ def from_rows(columns: Mapping[str, pa.DataType], rows: Iterable[Sequence[Any]])
     values = list(zip(*rows, strict=True)) or [()] * len(columns)
     arrays = [pa.array(each, kind) for each, kind in zip(values, columns.values(), strict=True)]
     return pa.table(arrays, names=list(columns))
+
+
+def records_table(cls: type, records: Iterable[Any]) -> pa.Table:
+    """Instances of an attrs class, a row each."""
+    listed = list(records)
+    return pa.table({n: [getattr(each, n) for each in listed] for n in attrs.fields_dict(cls)})
 
 
 def microseconds(nanoseconds: float) -> float:
@@ -53,5 +60,5 @@ def duration(nanoseconds: float) -> str:
     for unit, size in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):
         if abs(nanoseconds) >= size:
             value = nanoseconds / size
-            return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
+            return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f} {unit}"
     return f"{nanoseconds:.0f} ns"

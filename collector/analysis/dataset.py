@@ -3,8 +3,8 @@
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import attrs
 import numpy as np
@@ -20,6 +20,7 @@ from collector.store.schema import SCHEMAS, ClientRecord
 
 Columns = dict[str, NDArray[Any]]
 Mask = NDArray[np.bool_]
+T = TypeVar("T")
 
 UNKNOWN = "<unknown>"  # the name of a span whose label was lost with a damaged file
 
@@ -54,6 +55,10 @@ class Labels:
     def is_kind(self, *kinds: str) -> Mask:
         return self.is_in("kind", *kinds)
 
+    def is_frame(self) -> Mask:
+        """Python's calls, in a trace that has them. They would bury the modules and operators."""
+        return self.is_in("level", "python") & ~self.is_kind("module")
+
     def is_in(self, field: str, *values: str) -> Mask:
         found: Mask = pc.is_in(self[field], pa.array(values)).to_numpy(zero_copy_only=False)
         return found
@@ -79,25 +84,37 @@ class Dataset:
     def __init__(self, folders: Sequence[RunFolder], selection: Selection | None = None) -> None:
         self.folders = folders
         self.selection = selection or Selection()
-        everyone = [record for each in folders for record in each.clients()]
+        everyone = [record for each in folders for record in each.clients]
         if len({record.client for record in everyone}) < len(everyone):
             raise InputError("two of the sources hold the same process. Give each run once.")
         is_chosen = within(self.selection.ranks, np.array([record.rank for record in everyone]))
         self.clients: list[ClientRecord] = list(itertools.compress(everyone, is_chosen))
-        self._locks: dict[object, threading.Lock] = {}
-        self._shared: dict[object, Any] = {}
+        self._results = _Results()
+        self._of_whole_run = _Results()  # shared with every narrowing of it
 
-    def once(self, compute: Callable[["Dataset"], Any]) -> Any:
+    def once(self, compute: Callable[["Dataset"], T]) -> T:
         """`compute(self)`, worked out once however many tables ask."""
-        with self._locks.setdefault(compute, threading.Lock()):
-            if compute not in self._shared:
-                self._shared[compute] = compute(self)
-            return self._shared[compute]
+        return self._results.get(compute, lambda: compute(self))
+
+    def _once_for_run(self, compute: Callable[["Dataset"], T]) -> T:
+        return self._of_whole_run.get(compute, lambda: compute(self.selecting(Selection())))
+
+    def selecting(self, selection: Selection) -> "Dataset":
+        other = Dataset(self.folders, selection)
+        other._of_whole_run = self._of_whole_run
+        return other
+
+    def narrowed(self, **changes: Any) -> "Dataset":
+        """The same, with some fields of its selection replaced."""
+        return self.selecting(attrs.evolve(self.selection, **changes))
+
+    @property
+    def name(self) -> str:
+        return ", ".join(dict.fromkeys(folder.name for folder in self.folders))
 
     @property
     def labels(self) -> Labels:
-        labels: Labels = self.once(_labels)
-        return labels
+        return self._once_for_run(_labels)
 
     def spans(
         self, columns: Sequence[str], labels: Mask | None = None, *, unfinished: bool = False
@@ -111,8 +128,11 @@ class Dataset:
         wanted = dict.fromkeys(["client", "label", "unfinished", *columns])
         wanted |= {"step": None} if self.selection.steps is not None else {}
         wanted |= {"start_ns": None} if self._has_window else {}
+        ids = {record.client for record in self.clients}
         for folder in self.folders:
-            for table in folder.chunks("spans", list(wanted)):
+            for table in folder.chunks(
+                "spans", list(wanted), clients=ids, steps=self.selection.steps
+            ):
                 chunk: Columns = {"label": self.labels.rows(table["label"])}
                 chunk["unfinished"] = numbers(table["unfinished"], False)
                 chunk |= {
@@ -174,9 +194,9 @@ class Dataset:
         if time in chunk:
             chunk[time] = chunk[time] + offsets[client]
             if self.selection.since_ns is not None:
-                keep &= chunk[time] >= self.once(_first_ns) + self.selection.since_ns
+                keep &= chunk[time] >= self.first_ns + self.selection.since_ns
             if self.selection.until_ns is not None:
-                keep &= chunk[time] <= self.once(_first_ns) + self.selection.until_ns
+                keep &= chunk[time] <= self.first_ns + self.selection.until_ns
         if "step" in chunk and self.selection.steps is not None:
             keep &= within(self.selection.steps, chunk["step"])
         return keep
@@ -192,21 +212,38 @@ class Dataset:
         return self.selection.since_ns is not None or self.selection.until_ns is not None
 
     @property
+    def first_ns(self) -> int:
+        """When the run's first span started."""
+        return self._once_for_run(_first_ns)
+
+    @property
     def has_device_tasks(self) -> bool:
         """Whether the run has any, chosen or not: narrowing never changes a table's kind."""
-        return bool(self.once(_has_device_tasks))
+        return bool(self.labels.is_kind(*DEVICE_KINDS).any()) or self.has_device_collectives
 
     @property
     def has_device_collectives(self) -> bool:
-        return bool(self.once(_has_device_collectives))
+        return self._once_for_run(_has_device_collectives)
 
     def with_following_steps(self) -> "Dataset":
         """The same, with the step after each chosen one."""
         steps = self.selection.steps
         if steps is None:
             return self
-        wider = tuple((first, last + 1) for first, last in steps)
-        return Dataset(self.folders, attrs.evolve(self.selection, steps=wider))
+        return self.narrowed(steps=tuple((first, last + 1) for first, last in steps))
+
+
+class _Results:
+    def __init__(self) -> None:
+        self._locks: dict[object, threading.Lock] = {}
+        self._values: dict[object, Any] = {}
+
+    def get(self, key: object, compute: Callable[[], T]) -> T:
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._values:
+                self._values[key] = compute()
+            value: T = self._values[key]
+            return value
 
 
 def _labels(dataset: Dataset) -> Labels:
@@ -214,16 +251,12 @@ def _labels(dataset: Dataset) -> Labels:
 
 
 def _first_ns(dataset: Dataset) -> int:
-    chunks = Dataset(dataset.folders).spans(["start_ns"], unfinished=True)
+    chunks = dataset.spans(["start_ns"], unfinished=True)
     return min((int(chunk["start_ns"].min()) for chunk in chunks), default=0)
 
 
-def _has_device_tasks(dataset: Dataset) -> bool:
-    return bool(dataset.labels.is_kind(*DEVICE_KINDS).any()) or dataset.has_device_collectives
-
-
 def _has_device_collectives(dataset: Dataset) -> bool:
-    chunks = Dataset(dataset.folders).spans(["device"], dataset.labels.is_kind("communication"))
+    chunks = dataset.spans(["device"], dataset.labels.is_kind("communication"))
     return any((chunk["device"] != NONE).any() for chunk in chunks)
 
 
@@ -238,10 +271,15 @@ def nullable(values: NDArray[Any]) -> pa.Array:
 
 
 def within(intervals: Intervals | None, values: NDArray[Any]) -> Mask:
-    inside = np.full(len(values), intervals is None)
-    for first, last in intervals or ():
-        inside |= (values >= first) & (values <= last)
-    return inside
+    if not intervals:
+        return np.full(len(values), intervals is None)
+    first, last = np.array(sorted(intervals)).T
+    begun = np.searchsorted(first, values, side="right")
+    return np.asarray((begun > 0) & (values <= np.maximum.accumulate(last)[begun - 1]))
+
+
+def only(chosen: Iterable[int]) -> Intervals:
+    return tuple((int(number), int(number)) for number in chosen)
 
 
 def pick(chunk: Columns, rows: NDArray[Any]) -> Columns:

@@ -22,8 +22,8 @@ def table_lines(table: pa.Table, width: int | None, *, brief: bool = False) -> I
     """Aligned lines. With a `width`, long texts are shortened. `brief` rounds, and adds units."""
     columns, is_text = [], []
     for name, column in zip(table.column_names, table.columns, strict=True):
-        title = re.sub(r"\((us|%)\)$", "", name) if brief else name
-        columns.append([printable(title), *(_cell(v, name, brief) for v in column.to_pylist())])
+        title, cell = (brief_title(name), brief_cell) if brief else (name, _cell)
+        columns.append([printable(title), *(cell(value, name) for value in column.to_pylist())])
         is_text.append(pa.types.is_string(column.type) or pa.types.is_list(column.type))
     widths = [max(map(_cells_wide, cells)) for cells in columns]
     if width is None:
@@ -41,16 +41,27 @@ def table_lines(table: pa.Table, width: int | None, *, brief: bool = False) -> I
         yield "  ".join(cell + pad if left else pad + cell for cell, pad, left in padded).rstrip()
 
 
-def _cell(value: Any, column: str, brief: bool) -> str:
+def _cell(value: Any, column: str) -> str:
     if value is None:
-        return "-" if brief else MISSING
+        return MISSING
     if isinstance(value, float | decimal.Decimal):
-        if brief and column.endswith("(us)"):
-            return duration(float(value) * 1000)
-        if brief and column.endswith("(%)"):
-            return f"{value:.1f}%"
         return f"{value:.3f}" if column.endswith(")") or column == "Variance" else f"{value:.6g}"
-    return f"{value:,}" if brief and column == "Count" else printable(str(value))
+    return printable(str(value))
+
+
+def brief_title(column: str) -> str:
+    return re.sub(r"\((us|%)\)$", "", column)
+
+
+def brief_cell(value: Any, column: str) -> str:
+    """Rounded, and with the unit that `brief_title` leaves out."""
+    if value is None:
+        return "-"
+    if column.endswith("(us)"):
+        return duration(float(value) * 1000)
+    if column.endswith("(%)"):
+        return f"{value:.1f}%"
+    return f"{value:,}" if column == "Count" else _cell(value, column)
 
 
 def _cells_wide(text: str) -> int:
@@ -72,17 +83,16 @@ def _shortened(text: str, width: int) -> str:
 
 def overview_text(view: Overview, warnings: Sequence[str], width: int = DEFAULT_WIDTH) -> str:
     facts: dict[str, Any] = view.facts
-    parts = [_counted(facts["ranks"], "rank", "ranks")] * (facts["ranks"] > 1)
+    parts = [counted(facts["ranks"], "rank")] * (facts["ranks"] > 1)
     if facts["processes"] > facts["ranks"]:
-        parts.append(_counted(facts["processes"], "process", "processes"))
-    parts += [_counted(facts["steps"], "step", "steps")] * bool(facts["steps"])
+        parts.append(counted(facts["processes"], "process"))
+    parts += [counted(facts["steps"], "step")] * bool(facts["steps"])
     for what in ("span", "dump"):
         sums = facts[f"{what}s"]
         if sums["recorded"] or what == "span":
             others = [f"{sums[fate]:,} {fate}" for fate in ("filtered", "dropped") if sums[fate]]
             parts.append(
-                _counted(sums["stored"], what, f"{what}s")
-                + (f" ({', '.join(others)})" if others else "")
+                counted(sums["stored"], what) + (f" ({', '.join(others)})" if others else "")
             )
     lines = [f"{printable(facts['run'])}: {', '.join(parts)}"]
     lines += [line for each in view.findings for line in textwrap.wrap(printable(each), width)]
@@ -100,5 +110,5 @@ def _outdented(header: str, title: str) -> str:
     return header.replace(title, f"{title}  ", 1)
 
 
-def _counted(count: int, one: str, many: str) -> str:
-    return f"{count:,} {one if count == 1 else many}"
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("es" if noun.endswith("s") else "s") * (count != 1)

@@ -15,11 +15,7 @@ _ANSWER_TIMEOUT_S = 30.0
 
 
 @click.command()
-@click.option(
-    "--address",
-    metavar="unix:PATH",
-    help="The service. Default: $COLLECTOR_ADDRESS, else all of this user's on this host.",
-)
+@options.any_address
 @click.option("--run", metavar="NAME", help="Only this run.")
 @click.option("--num-steps", type=click.IntRange(1), metavar="N", help="Capture N whole steps.")
 @click.option("--duration", type=options.Duration(), help="Capture for this long, such as 30s.")

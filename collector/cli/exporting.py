@@ -1,19 +1,15 @@
 """`export`: a run in another tool's format."""
 
-import contextlib
 import gzip
-import os
-import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
 from collector.cli import options
-from collector.cli.output import report_failures, warn
+from collector.cli.output import report_failures, warn, whole_or_absent
 from collector.cli.progress import progress
-from collector.cli.sources import open_sources, sources_argument
+from collector.cli.sources import open_sources, refuse_source, sources_argument
 from collector.errors import InputError
 
 
@@ -37,8 +33,7 @@ def export(sources: tuple[Path, ...], to: str, output: Path, narrowing: dict[str
     Example:
       collector export runs/first --to perfetto --steps 10-12 -o trace.json.gz
     """
-    if any(output.exists() and source.exists() and output.samefile(source) for source in sources):
-        raise InputError(f"{output} is one of the sources. Choose another name.")
+    refuse_source(output, sources)
     if output.is_dir() and to == "perfetto":
         raise InputError(f"{output} is a folder. Give a file's name, such as trace.json.")
     if to != "perfetto" and output.exists() and (not output.is_dir() or any(output.iterdir())):
@@ -65,27 +60,6 @@ def export(sources: tuple[Path, ...], to: str, output: Path, narrowing: dict[str
         warn([*damaged, *losses.warnings(dataset)])
     print(output)
     return report_failures(failures) or (3 if damaged else 0)
-
-
-@contextlib.contextmanager
-def whole_or_absent(path: Path) -> Iterator[Path]:
-    """A name to write under, which becomes `path` once the block has succeeded."""
-    if path.exists() and not path.is_file() and not path.is_dir():
-        yield path  # a pipe or a device
-        return
-    path = path.resolve()
-    partial = path.with_name(f".{path.name[:200]}.{os.getpid()}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot make {path.parent}: {error.strerror}. Check the path.") from None
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        if partial.is_dir():
-            shutil.rmtree(partial)
-        partial.unlink(missing_ok=True)
 
 
 COMMANDS = (export,)

@@ -17,6 +17,8 @@ from collector.cli import (
     numbers,
     reading,
     recording,
+    reporting,
+    top,
 )
 from collector.cli.output import say
 from collector.errors import CollectorError, InputError, NoServiceError
@@ -37,8 +39,10 @@ def commands() -> None:
 for _module in (
     recording,
     capturing,
+    top,
     importing,
     reading,
+    reporting,
     numbers,
     faults,
     comparing,

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable
@@ -16,6 +17,11 @@ address = click.option(
     "--address",
     metavar="unix:PATH",
     help="The service. Default: $COLLECTOR_ADDRESS, else a private socket of this user.",
+)
+any_address = click.option(
+    "--address",
+    metavar="unix:PATH",
+    help="The service. Default: $COLLECTOR_ADDRESS, else all of this user's on this host.",
 )
 config = click.option(
     "--config", type=PATH, metavar="FILE", help="A TOML file of settings and nodes."
@@ -36,6 +42,19 @@ class Duration(click.ParamType):  # type: ignore[type-arg]
         if match is None or match[2] not in units:
             self.fail(f"{value!r} is not a length of time. Write it as 500ms, 30s or 10m.")
         return float(match[1]) * units[match[2]]
+
+
+class Amount(click.ParamType):  # type: ignore[type-arg]
+    """A number, 0 or more. Unlike FloatRange it refuses NaN, which every check would pass."""
+
+    name = "number"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> float:
+        text = str(value).removesuffix("%" if param.metavar == "PERCENT" else "")
+        with contextlib.suppress(ValueError):
+            if float(text) >= 0:
+                return float(text)
+        self.fail(f"{value!r} is not a number, 0 or more.")
 
 
 _CAPTURE: dict[str, dict[str, Any]] = {

@@ -1,14 +1,18 @@
 """Writes results to stdout or a file, and messages to stderr."""
 
+import contextlib
 import csv
 import decimal
 import json
 import math
+import os
 import shutil
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
+from collector.errors import InputError
 from collector.printable import printable, spreadsheet_text
 
 if TYPE_CHECKING:
@@ -37,6 +41,27 @@ def screen_width(stream: TextIO) -> int | None:
     return shutil.get_terminal_size().columns if stream.isatty() else None
 
 
+@contextlib.contextmanager
+def whole_or_absent(path: Path) -> Iterator[Path]:
+    """A name to write under, which becomes `path` once the block has succeeded."""
+    if path.exists() and not path.is_file() and not path.is_dir():
+        yield path  # a pipe or a device
+        return
+    path = path.resolve()
+    partial = path.with_name(f".{path.name[:200]}.{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make {path.parent}: {error.strerror}. Check the path.") from None
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        if partial.is_dir():
+            shutil.rmtree(partial)
+        partial.unlink(missing_ok=True)
+
+
 def write_table(table: "pa.Table", output_format: str, stream: TextIO) -> None:
     if output_format == "text":
         from collector.analysis.text import table_lines
@@ -53,17 +78,9 @@ def write_table(table: "pa.Table", output_format: str, stream: TextIO) -> None:
 
 def write_records(cls: type, records: Iterable[Any], output_format: str) -> None:
     """Instances of an attrs class, as a table on stdout."""
+    from collector.analysis.cells import records_table
+
     write_table(records_table(cls, records), output_format, sys.stdout)
-
-
-def records_table(cls: type, records: Iterable[Any]) -> "pa.Table":
-    import attrs
-    import pyarrow as pa
-
-    listed = list(records)
-    return pa.table(
-        {name: [getattr(each, name) for each in listed] for name in attrs.fields_dict(cls)}
-    )
 
 
 def json_pieces(value: Any) -> Iterator[str]:

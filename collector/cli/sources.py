@@ -54,6 +54,11 @@ def open_sources(sources: tuple[Path, ...], narrowing: Mapping[str, Any]) -> Ite
         yield dataset
 
 
+def refuse_source(output: Path, sources: tuple[Path, ...]) -> None:
+    if any(output.exists() and source.exists() and output.samefile(source) for source in sources):
+        raise InputError(f"{output} is one of the sources. Choose another name.")
+
+
 def _selection(given: Mapping[str, Any]) -> "Selection":
     from collector.analysis.dataset import Selection
     from collector.protocol.capture import intervals

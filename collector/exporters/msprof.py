@@ -6,7 +6,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import attrs
 import pyarrow as pa
 
 from collector.analysis.dataset import Dataset
@@ -34,7 +33,7 @@ def write_msprof(dataset: Dataset, folder: Path) -> dict[str, Exception]:
     ranks = sorted({client.rank for client in dataset.clients})
     stamp, failures = time.strftime("%Y%m%d%H%M%S"), {}
     for rank in ranks:
-        own = Dataset(dataset.folders, attrs.evolve(dataset.selection, ranks=((rank, rank),)))
+        own = dataset.narrowed(ranks=((rank, rank),))
         root = folder / f"rank{rank}" if len(ranks) > 1 else folder
         (output := root / "mindstudio_profiler_output").mkdir(parents=True)
         (root / f"profiler_info_{rank}.json").write_text(json.dumps({"rank_id": rank}) + "\n")

@@ -4,6 +4,7 @@ The service runs this on shared memory, and the client's own thread runs it wher
 shared. Nothing in the memory is trusted: a writer that scribbles gets a ProtocolError.
 """
 
+import bisect
 import mmap
 from collections.abc import Iterator, Mapping
 
@@ -86,6 +87,10 @@ class Drain:
         records = np.concatenate([lane.open_records() for lane in self._lanes])
         return _unfinished(records, now_ns)
 
+    def buffer_use(self) -> float:
+        """The share of the fullest ring that is taken."""
+        return max(lane.use() for lane in self._lanes)
+
     def release(self, channel: int, seq: int) -> None:
         """Gives the writer back the space of a packet that this drain produced."""
         index, region = divmod(channel, CHANNELS_PER_LANE)
@@ -143,6 +148,18 @@ class _LaneReader:
             # A span is written as finished just before its open slot is cleared.
             records = records[~np.isin(records["id"], written["id"][stamps != 0])]
             yield _unfinished(records, end_ns), records.nbytes
+
+    def use(self) -> float:
+        slots = len(self._records)
+        tail = self.words[tail_word(SPANS)]
+        # Stamps are there up to the writer's head, which it keeps to itself.
+        spans = bisect.bisect(
+            range(tail, tail + slots),
+            False,
+            key=lambda n: self._records["stamp"][n % slots] != n + 1,
+        )
+        streams = (self._rings[region] for region in (ATTRIBUTES, PACKETS, DUMPS))
+        return min(max(spans / slots, *(ring.used / ring.size for ring in streams)), 1.0)
 
     def open_records(self) -> Column:
         records: Column = self._open[self._open["stamp"] == 1][:BATCH_SPANS]

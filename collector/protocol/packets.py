@@ -476,7 +476,9 @@ class Capture(Request):
 
 @attrs.frozen(kw_only=True)
 class Status(Request):
-    """Asks for a snapshot of the service."""
+    """Asks for a snapshot of the service; with `activity`, also of what its clients are doing."""
+
+    activity: bool = False
 
 
 @attrs.frozen(kw_only=True)

@@ -14,6 +14,7 @@ import trio
 from collector.errors import InputError, ProtocolError
 from collector.protocol.capture import CaptureOptions
 from collector.protocol.packets import Capture, Configure, Hello, Refused, Report, Shutdown, Status
+from collector.service.activity import pool_hottest
 from collector.service.capturing import Capturing
 from collector.service.config import Config
 from collector.service.listener import Listener
@@ -134,7 +135,7 @@ class Service:
             if isinstance(first, Hello):
                 await self._client(peer, first)
             elif isinstance(first, Status):
-                peer.send(Report(request=first.request, body=self.status()))
+                peer.send(Report(request=first.request, body=self.status(activity=first.activity)))
             elif isinstance(first, Configure):
                 reached = await self.configure(first.capture, first.run)
                 peer.send(Report(request=first.request, body={"clients": reached}))
@@ -204,8 +205,13 @@ class Service:
             await session.configure(capture)
         return [session.describe() for session in reached]
 
-    def status(self) -> dict[str, Any]:
+    def status(self, *, activity: bool = False) -> dict[str, Any]:
+        clients = [
+            session.describe() | (session.activity() if activity else {})
+            for session in self._sessions.values()
+        ]
         return {
+            **({"hottest": pool_hottest(clients)} if activity else {}),
             "pid": os.getpid(),
             "addresses": [f"unix:{path}" for path in self.paths],
             "output": str(self.output),
@@ -219,5 +225,5 @@ class Service:
                 {"name": name, "path": str(run.part.run), "size_bytes": run.part.budget.used_bytes}
                 for name, run in self._runs.open.items()
             ],
-            "clients": [session.describe() for session in self._sessions.values()],
+            "clients": clients,
         }

@@ -33,6 +33,7 @@ from collector.protocol.packets import (
     Spans,
     Totals,
 )
+from collector.service.activity import Activity
 from collector.service.chain import Chain
 from collector.service.ledger import Ledger
 from collector.service.node import ClientInfo, Context
@@ -69,6 +70,7 @@ class Dispatcher:
         self._context = Context(run.context, client, capture, self._reply)
         self._chain: Chain = run.new_chain()
         self._is_known = self._context.labels.derive(lambda label: True, bool)
+        self.activity = Activity(self._context.labels)
         self._unanswered: int | None = None
         self._unlogged: set[int] = set()  # channels whose open dump the log does not count yet
         self.counters_due = math.inf
@@ -138,6 +140,7 @@ class Dispatcher:
             self.ledger.count_spans(dropped=invalid)
             self.warn("spans with an unknown label or a negative duration were dropped.")
             spans = spans.select(is_valid)
+        self.activity.add(spans)
         outcome = await self._chain.handle(spans, self._context)
         assert isinstance(outcome.last, Spans)
         passed = 0 if outcome.was_dropped else len(outcome.last)

@@ -24,6 +24,9 @@ class LabelTable:
     def __getitem__(self, label_id: int) -> Label:
         return self._by_id[label_id]
 
+    def __contains__(self, label_id: int) -> bool:
+        return label_id in self._by_id
+
     def derive(self, function: Callable[[Label], Any], dtype: DTypeLike) -> "LabelColumn":
         """`function`'s result for each label, to be looked up by a batch's `label` column."""
         return LabelColumn(self._in_order, function, dtype)

@@ -75,7 +75,7 @@ class OpenRun:
         return ""
 
     async def earlier_record(self, client: int) -> ClientRecord | None:
-        records = await trio.to_thread.run_sync(lambda: RunFolder(self.part.run).clients())
+        records = await trio.to_thread.run_sync(lambda: RunFolder(self.part.run).clients)
         return next((record for record in records if record.client == client), None)
 
     async def close(self) -> None:

@@ -220,3 +220,10 @@ class Session:
                 if name.startswith(("spans_", "dumps_"))
             },
         }
+
+    def activity(self) -> dict[str, Any]:
+        if self._dispatcher is None:
+            return {}
+        spans = self._drain.open_spans(time.monotonic_ns()) if self._drain else None
+        state = {"buffer_use": self._drain.buffer_use() if self._drain else None}
+        return self._dispatcher.activity.describe(spans) | state | {"paused": self._in_force.paused}

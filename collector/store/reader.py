@@ -1,22 +1,26 @@
 """Reads a run folder, whether it is closed, still growing or left by a crash."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 
 import attrs
 import msgspec
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from collector.protocol.capture import Intervals
 from collector.store import layout, log, seal
 from collector.store.schema import SCHEMAS, ClientRecord, conform
 
 
-@attrs.frozen
+@attrs.define
 class _Segment:
+    part: int
+    is_live: bool
     files: dict[str, Path] = attrs.field(factory=dict)
     tables: dict[str, pa.Table] = attrs.field(factory=dict)
-    is_live: bool = False
+    clients: frozenset[int] = frozenset()  # those with rows in it; empty if that is unknown
 
 
 class RunFolder:
@@ -30,9 +34,11 @@ class RunFolder:
         self._segments: list[_Segment] = []
         for part in layout.part_folders(path):
             self._add_part(part)
+        self.clients = self._newest_records()
 
     def _add_part(self, part: Path) -> None:
         state = seal.part_state(part)
+        index = len(self.part_states)
         self.part_states.append(state)
         is_live = state == "live"
         segments: dict[int, _Segment] = {}
@@ -44,13 +50,13 @@ class RunFolder:
             except FileNotFoundError:
                 continue
             contents = log.decode(data)
-            segments[number] = _Segment(tables=contents.tables, is_live=is_live)
+            segments[number] = _Segment(index, is_live, tables=contents.tables)
             if not is_live:
                 self._note_torn(path, len(data) - contents.valid_bytes)
         from_logs = set(segments)
         for number, path in _numbered(part, f"{layout.TABLES}/*/*.parquet"):
             if number not in from_logs and not (is_live and logs and number > logs[-1][0]):
-                segment = segments.setdefault(number, _Segment(is_live=is_live))
+                segment = segments.setdefault(number, _Segment(index, is_live))
                 segment.files[path.parent.name] = path
         for number, path in _numbered(part, f"{layout.LOG}/*.torn"):
             if number not in from_logs:
@@ -70,11 +76,32 @@ class RunFolder:
     def table_names(self) -> list[str]:
         return sorted({name for each in self._segments for name in (*each.files, *each.tables)})
 
-    def chunks(self, name: str, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        """A table's rows in the order they were stored, one log file's worth at a time."""
+    def chunks(
+        self,
+        name: str,
+        columns: Sequence[str] | None = None,
+        *,
+        clients: Set[int] | None = None,
+        steps: Intervals | None = None,
+    ) -> Iterator[pa.Table]:
+        """A table's rows in the order they were stored, one log file's worth at a time.
+
+        Chunks that surely have no row of these `clients` or `steps` are not read.
+        """
         for segment in self._segments:
+            if clients is not None and segment.clients and segment.clients.isdisjoint(clients):
+                continue
+            if steps is not None and not self._may_have(segment, name, steps):
+                continue
             if (chunk := self._read(segment, name, columns)) is not None:
                 yield chunk
+
+    def _may_have(self, segment: _Segment, name: str, steps: Intervals) -> bool:
+        chunk = self._read(segment, name, ["step"])
+        if chunk is None or chunk["step"].null_count == len(chunk):
+            return False
+        low, high = pc.min_max(chunk["step"]).as_py().values()
+        return any(first <= high and low <= last for first, last in steps)
 
     def table(self, name: str) -> pa.Table:
         chunks = list(self.chunks(name))
@@ -82,12 +109,13 @@ class RunFolder:
             return SCHEMAS[name].empty_table()
         return pa.concat_tables(chunks, promote_options="permissive")
 
-    def clients(self) -> list[ClientRecord]:
-        """Each client's newest record."""
+    def _newest_records(self) -> list[ClientRecord]:
         newest: dict[int, tuple[ClientRecord, bool]] = {}
         for segment in self._segments:
             chunk = self._read(segment, "clients", None)
-            for row in chunk.to_pylist() if chunk is not None else ():
+            rows = [] if chunk is None else chunk.to_pylist()
+            segment.clients = frozenset(row["client"] for row in rows)
+            for row in rows:
                 record = msgspec.convert(
                     {k: v for k, v in row.items() if v is not None}, ClientRecord
                 )

@@ -4,7 +4,7 @@ import importlib
 import subprocess
 import sys
 
-NAMES = ("span_cost", "span_rate", "dumps", "pytorch", "traces", "numbers", "c_span")
+NAMES = ("span_cost", "span_rate", "dumps", "pytorch", "traces", "numbers", "c_span", "report")
 
 names, missed = sys.argv[1:] or NAMES, 0
 if len(names) > 1:

@@ -6,6 +6,13 @@ import statistics
 import tempfile
 from pathlib import Path
 
+# A child's peak memory starts from its parent's, so a small process starts it.
+PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
+"""
+
 
 @dataclasses.dataclass
 class Figure:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 
-from tests.benchmarks.harness import Figure, alternate, scratch
+from tests.benchmarks.harness import PEAK, Figure, alternate, scratch
 from tests.support import COLLECTOR, REPOSITORY, SHARED
 
 TRACE = SHARED / "data/kineto/large_training.json.gz"
@@ -20,12 +20,6 @@ from hta.trace_analysis import TraceAnalysis
 analysis = TraceAnalysis(trace_dir=sys.argv[1])
 analysis.get_gpu_kernel_breakdown(visualize=False)
 analysis.get_temporal_breakdown(visualize=False)
-"""
-# A child's peak memory starts from its parent's, so a small process starts it.
-PEAK = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
 """
 
 

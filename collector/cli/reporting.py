@@ -1,0 +1,43 @@
+"""`report`: a run as one HTML file."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from collector.cli import options
+from collector.cli.output import report_failures, warn, whole_or_absent
+from collector.cli.progress import progress
+from collector.cli.sources import open_sources, refuse_source, sources_argument
+from collector.errors import InputError
+
+
+@click.command()
+@sources_argument
+@click.option(
+    "-o", "--output", required=True, type=options.PATH, metavar="FILE", help="The HTML file."
+)
+@options.narrowing
+def report(sources: tuple[Path, ...], output: Path, narrowing: dict[str, Any]) -> int:
+    """Write findings, charts and tables to one HTML file that opens offline.
+
+    \b
+    Example:
+      collector report runs/first -o report.html
+    """
+    refuse_source(output, sources)
+    if output.is_dir():
+        raise InputError(f"{output} is a folder. Give a file's name, such as report.html.")
+    with open_sources(sources, narrowing) as dataset, whole_or_absent(output) as partial:
+        from collector.report.content import gather
+        from collector.report.page import render
+
+        with progress("reading"):
+            content = gather(dataset)
+            partial.write_text(render(content), encoding="utf-8")
+    warn(content.warnings)
+    print(output)
+    return report_failures(content.failures)
+
+
+COMMANDS = (report,)

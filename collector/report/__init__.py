@@ -1,0 +1,1 @@
+"""The HTML report: `content` computes it, and `page` renders it."""
