@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench soak fuzz
 
 demo: .venv/.product
 	$(BIN)/collector run -o runs/demo-$$$$ -- $(BIN)/python examples/numpy_job.py && \
@@ -19,6 +19,12 @@ lint: .venv/.dev
 bench: .venv/.bench .venv/.hta
 	$(BIN)/python -m tests.benchmarks $(ONLY)
 
+soak: .venv/.product
+	$(BIN)/python -m tests.soak $(or $(ROUNDS),200) $(or $(SEED),0)
+
+fuzz: .venv/.fuzz
+	$(BIN)/python -m tests.fuzz $(or $(SECONDS),60)
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -26,7 +32,7 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --no-compile --editable .
 	touch $@
 
-.venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/python
+.venv/.dev .venv/.bench .venv/.fuzz: .venv/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@
 

@@ -20,6 +20,14 @@ class NoServiceError(ServiceError):
     """Nothing listens at the address."""
 
 
+class RefusedError(ServiceError):
+    """The service ended the connection and said why, or is not to be trusted. No retry helps."""
+
+
+class BusyError(ServiceError):
+    """The service has no room for now."""
+
+
 class ProtocolError(CollectorError):
     """The peer sent something that is not a valid packet."""
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from collector.client.client import ambient
 from collector.errors import InputError, ServiceError
+from collector.protocol.address import parse_address
 from collector.protocol.capture import CaptureOptions
 from collector.pytorch.boot._collector_imports import when_imported
 
@@ -60,7 +61,7 @@ def profile(
     with contextlib.ExitStack() as stack:
         stack.callback(_in_use.release)
         ready = stack.enter_context(_service(request))
-        stack.enter_context(ambient._redirected(ready["socket"], ready["name"]))
+        stack.enter_context(ambient._redirected(parse_address(ready["address"]), ready["name"]))
         stack.enter_context(_recording_torch())
         yield Profile(Path(ready["folder"]))
 

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import signal
-import time
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +29,7 @@ from collector.nodes import (
     Totals,
 )
 
-from . import collectives, fused, stack_text
+from . import collectives, fused, stack_text, symbols
 from .history import History
 
 MAX_LAYOUT_PARTS = 200_000  # nodes and tasks, of one client
@@ -45,7 +44,7 @@ class _Client:
         self.layouts: dict[str, Layout] = {}
         self.is_helper = False
         self.reports = 0
-        self.progress_ns = time.monotonic_ns()
+        self.progress_ns = context.client.now_ns()
         self.hang: int | None = None  # the number of its report, while it lasts
         self.stacks = ""
         self.oom_kills = _oom_kills()
@@ -119,7 +118,7 @@ class Faults(Node):
         elif isinstance(packet, Fault):
             await self._report_fault(packet, client, context)
         elif isinstance(packet, Configure):
-            client.progress_ns = time.monotonic_ns()
+            client.progress_ns = context.client.now_ns()
         else:
             _progress(client, context)
         return packet
@@ -132,7 +131,8 @@ class Faults(Node):
             "note": "Its binaries took too long to read.",
         }
         with trio.move_on_after(SYMBOLS_TIMEOUT_S):
-            arguments = (fault, layout, self.max_exception_records)
+            reader = symbols.unread if context.client.remote else symbols.symbol_at
+            arguments = (fault, layout, self.max_exception_records, reader)
             details = await trio.to_thread.run_sync(
                 fused.explain, *arguments, abandon_on_cancel=True
             )
@@ -152,7 +152,7 @@ class Faults(Node):
             open_spans = history.describe(snapshot.open_spans)
         starts = [span["start_ns"] for span in open_spans if span["name"] != "garbage collection"]
         client.progress_ns = max([client.progress_ns, *starts])
-        stalled_s = (time.monotonic_ns() - client.progress_ns) / 1e9
+        stalled_s = (context.client.now_ns() - client.progress_ns) / 1e9
         # With nothing open and no loop of steps or collectives, it is a server that is idle.
         is_due = open_spans or history.has_steps or client.collectives.groups
         if stalled_s < options.hang_timeout or not is_due:
@@ -164,6 +164,11 @@ class Faults(Node):
                 ledgers[other.client.rank] = each.collectives
         details = history.summary(open_spans) | {"stacks": stack_text.stacks(client.stacks)}
         details["collectives"] = list(collectives.disagreements(ledgers))
+        if snapshot.age_s > max(options.hang_timeout / 2, 1):
+            details["note"] = (
+                f"It has sent nothing for {snapshot.age_s:.1f} s, so this is what it last told. "
+                "It holds the GIL, or its link is down."
+            )
         client.hang = client.reports
         _report(
             client, context, "hang", f"no progress for {stalled_s:.1f} s", details, history.step
@@ -171,7 +176,7 @@ class Faults(Node):
 
 
 def _progress(client: _Client, context: Context) -> None:
-    now = time.monotonic_ns()
+    now = context.client.now_ns()
     if client.hang is not None:
         cause = f"it went on after {(now - client.progress_ns) / 1e9:.1f} s"
         _report(client, context, "recovered", cause, {"hang": client.hang}, client.history.step)
@@ -189,16 +194,18 @@ def _report_end(end: Ended, client: _Client, context: Context) -> None:
         client.is_helper and cause in (None, "SIGTERM")
     ):
         return
-    if cause in (None, "SIGKILL") and _oom_kills() > client.oom_kills:  # somewhere on this host
+    is_here = not context.client.remote
+    if is_here and cause in (None, "SIGKILL") and _oom_kills() > client.oom_kills:  # on this host
         cause = f"{cause or 'killed'}, probably by the out-of-memory killer"
     history = client.history
-    for spans in history.unfinished:
+    unfinished = [*history.unfinished, *filter(None, [end.open_spans])]
+    for spans in unfinished:
         history.note_steps(spans)
-    details = history.summary(
-        [span for each in history.unfinished for span in history.describe(each)]
-    )
+    details = history.summary([span for each in unfinished for span in history.describe(each)])
     if stack_text.fatal_signal(end.stacks):
         details["stacks"] = stack_text.stacks(end.stacks)
+    if not is_here:
+        details |= {"lost": True, "note": "Its connection ended: this is what it last told."}
     _report(client, context, "crash", cause or "cause unknown", details, history.step)
 
 
@@ -211,7 +218,7 @@ def _report(
         )
         return
     number, client.reports = client.reports, client.reports + 1
-    time_ns = time.monotonic_ns()
+    time_ns = context.client.now_ns()
     row = {
         "client": context.client.id,
         "number": number,

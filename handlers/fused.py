@@ -1,10 +1,11 @@
 """Finds the sub-kernel in which a core faulted. What cannot be known is said, never guessed."""
 
+from collections.abc import Callable
 from typing import Any
 
 from collector.nodes import Core, Fault, Layout
 
-from .symbols import symbol_at
+from .symbols import Symbol, symbol_at
 
 STATES = (
     "not started",
@@ -16,11 +17,14 @@ STATES = (
 MAX_SHOWN_BYTES = 4096
 
 Report = dict[str, Any]
+Reader = Callable[[str, int], Symbol]
 
 
-def explain(fault: Fault, layout: Layout | None, max_records: int) -> Report:
+def explain(
+    fault: Fault, layout: Layout | None, max_records: int, reader: Reader = symbol_at
+) -> Report:
     """Blocks, to read binaries."""
-    cores = [_core(fault, layout, core) for core in fault.cores]
+    cores = [_core(fault, layout, core, reader) for core in fault.cores]
     records: dict[str, Report] = {}
     for each in cores:
         if each.get("binary"):
@@ -35,7 +39,7 @@ def explain(fault: Fault, layout: Layout | None, max_records: int) -> Report:
     return report | {name: number for name, number in ids.items() if number >= 0}
 
 
-def _core(fault: Fault, layout: Layout | None, core: Core) -> Report:
+def _core(fault: Fault, layout: Layout | None, core: Core, reader: Reader) -> Report:
     report: Report = {
         "id": core.id,
         "type": core.type,
@@ -46,7 +50,7 @@ def _core(fault: Fault, layout: Layout | None, core: Core) -> Report:
     if not fault.fused:
         report |= {"place": "kernel", "name": fault.kernel}
         if fault.binary and 0 < core.start_pc <= core.pc:
-            _add_symbol(report, fault.binary, fault.offset + core.pc - core.start_pc)
+            _add_symbol(report, reader, fault.binary, fault.offset + core.pc - core.start_pc)
         else:
             unknown.append("there is no binary, or no start PC before the PC, to find a symbol by")
         return report
@@ -54,7 +58,7 @@ def _core(fault: Fault, layout: Layout | None, core: Core) -> Report:
         report["place"] = "unknown"
         unknown.append(f"no layout named {fault.kernel!r} was registered")
     else:
-        _locate(report, fault, layout, core)
+        _locate(report, fault, layout, core, reader)
     if condition := core.condition or core.error_21 << 32 | core.error_20:
         report["condition"] = _progress(layout, condition >> 8 & 0xFF, condition & 0xFF) | {
             "raw": hex(condition)
@@ -67,7 +71,7 @@ def _core(fault: Fault, layout: Layout | None, core: Core) -> Report:
     return report
 
 
-def _locate(report: Report, fault: Fault, layout: Layout, core: Core) -> None:
+def _locate(report: Report, fault: Fault, layout: Layout, core: Core, reader: Reader) -> None:
     matches = {
         (index, core.pc - entry)
         for index, node in enumerate(layout.nodes)
@@ -88,7 +92,7 @@ def _locate(report: Report, fault: Fault, layout: Layout, core: Core) -> None:
         [(index, offset)] = matches
         node = layout.nodes[index]
         report |= {"place": "sub-kernel", "node": index, "name": node.name or None}
-        _add_symbol(report, node.binary, node.offset + offset)
+        _add_symbol(report, reader, node.binary, node.offset + offset)
         task = next((t for t in layout.tasks if (t.core_type, t.node) == (core.type, index)), None)
         if task is None:
             report["unknown"].append(
@@ -100,8 +104,8 @@ def _locate(report: Report, fault: Fault, layout: Layout, core: Core) -> None:
             report["workspace"] = _block(fault, task.workspace_address, task.workspace_size)
 
 
-def _add_symbol(report: Report, binary: str, address: int) -> None:
-    symbol = symbol_at(binary, address)
+def _add_symbol(report: Report, reader: Reader, binary: str, address: int) -> None:
+    symbol = reader(binary, address)
     report |= {"binary": binary, "binary_offset": hex(address), "symbol": symbol.name}
     report |= {"symbol_offset": symbol.offset, "source": symbol.source}
     report["unknown"] += filter(None, [symbol.unknown])

@@ -7,7 +7,7 @@ import numpy as np
 
 from collector.nodes import UNFINISHED, Context, Rows, Spans
 
-KEPT_SPANS = 2048  # of each of the latest batches
+KEPT_SPANS = 2048  # the latest, and up to as many before them
 KEPT_BATCHES = 8
 LAST_OPERATORS = 5
 MAX_SHOWN_SPANS = 512
@@ -42,6 +42,8 @@ class History:
         self.note_steps(tail)
         if is_progress := bool(self._is_progress[tail.label].any()):
             self._recent.append(tail)
+            while sum(map(len, self._recent)) > 2 * KEPT_SPANS:
+                self._recent.popleft()
         return is_progress
 
     def note_steps(self, spans: Spans) -> None:

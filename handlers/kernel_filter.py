@@ -155,6 +155,8 @@ class _ClientFilter:
         counters = self.launches[launch.device]
         if not self._decide_one(counters, launch.name, launch.step, launch.in_range):
             return LaunchReply(request=launch.request, capture=False)
+        if self._context.client.remote:  # a folder here would be of no use to it
+            return LaunchReply(request=launch.request, capture=True)
         names = call_path(self._context.client, launch.device, launch.step)
         run = self._context.run
         try:

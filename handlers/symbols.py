@@ -18,6 +18,11 @@ class Symbol(NamedTuple):
     unknown: str | None = None
 
 
+def unread(path: str, address: int) -> Symbol:
+    """In place of `symbol_at` for a remote client, which may not choose what we read."""
+    return Symbol(unknown="a remote client's binaries are not read; try addr2line on its host")
+
+
 def symbol_at(binary: str, address: int) -> Symbol:
     """Blocks. A binary's table is read once for as long as the file is the same."""
     try:

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from collector.client.connection import Connection, command
+from collector.protocol.address import parse_address
 from collector.protocol.packets import Hello, Status, Welcome
 
 REPOSITORY = Path(__file__).resolve().parent.parent
@@ -59,7 +60,9 @@ def memory_mb(pid, field="VmHWM"):
 class Service:
     """`collector serve` in a process of its own. It is ready once this returns."""
 
-    def __init__(self, folder, *arguments, config=None):
+    def __init__(self, folder, *arguments, config=None, remote=None, prefix=()):
+        self.remote = remote  # a second address; a port of 0 is replaced once it is known
+        self._prefix = list(prefix)
         self.path = str(folder / "c.sock")
         self.address = f"unix:{self.path}"
         self.output = folder / "runs"
@@ -72,10 +75,18 @@ class Service:
         self.start()
 
     def start(self):
+        arguments = self._arguments + ["--listen", self.remote] * bool(self.remote)
         with open(self._log, "w") as log:
-            self.process = subprocess.Popen([*COLLECTOR, "serve", *self._arguments], stderr=log)
+            self.process = subprocess.Popen(
+                [*self._prefix, *COLLECTOR, "serve", *arguments], stderr=log
+            )
         eventually(lambda: "listening" in self.log or self.process.poll() is not None)
         assert self.process.poll() is None, self.log
+        self.remote = self.remote and self.status()["addresses"][1]
+
+    @property
+    def endpoint(self):
+        return parse_address(self.address)
 
     @property
     def log(self):
@@ -105,13 +116,15 @@ class Service:
         self.process.send_signal(signal.SIGCONT)
 
     def status(self):
-        return command(self.path, Status(), PATIENCE_S)
+        return command(self.endpoint, Status(), PATIENCE_S)
 
-    def job(self, code, run="run", **variables):
+    def job(self, code, run="run", prefix=(), **variables):
         """Starts a Python job whose stdin, stdout and stderr are pipes."""
         environment = os.environ | {"COLLECTOR_ADDRESS": self.address, "COLLECTOR_RUN": run}
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-        job = subprocess.Popen(python(code), env=environment | variables, text=True, **pipes)
+        job = subprocess.Popen(
+            [*prefix, *python(code)], env=environment | variables, text=True, **pipes
+        )
         self.jobs.append(job)
         return job
 
@@ -131,7 +144,7 @@ class Service:
 
     def raw_client(self, run="run", client=None, **fields):
         """A welcomed connection that sends packets itself, as a client in another language does."""
-        connection = Connection(self.path)
+        connection = Connection(self.endpoint)
         connection.send(Hello(client=client or int.from_bytes(os.urandom(7)), run=run, **fields))
         connection.welcome = connection.expect(Welcome, PATIENCE_S)
         return connection

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import collector
-from collector.client.connection import RefusedError
+from collector.errors import RefusedError
 from collector.protocol import codec
 from collector.protocol.packets import Flush, Flushed, Label, Labels, Spans
 from tests.support import Service, by_name, cli, fates, memory_mb, names, rows, tell

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from collector.analysis.dataset import Dataset, numbers
+from collector.analysis.columns import numbers
+from collector.analysis.dataset import Dataset
 
 
 def caveats(dataset: Dataset) -> list[str]:

@@ -1,9 +1,11 @@
 """One or more run folders, narrowed to what was asked for, as the tables' input."""
 
+import collections
+import copy
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import attrs
@@ -12,17 +14,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from collector.analysis.columns import Columns, Mask, joined, numbers, only, pick, within
+from collector.analysis.labels import Labels
 from collector.errors import InputError
 from collector.protocol.capture import Intervals
 from collector.protocol.kinds import DEVICE_KINDS, NONE
 from collector.store.reader import RunFolder
 from collector.store.schema import SCHEMAS, ClientRecord
 
-Columns = dict[str, NDArray[Any]]
-Mask = NDArray[np.bool_]
 T = TypeVar("T")
-
-UNKNOWN = "<unknown>"  # the name of a span whose label was lost with a damaged file
 
 
 @attrs.frozen(kw_only=True)
@@ -33,49 +33,6 @@ class Selection:
     ranks: Intervals | None = None
     since_ns: int | None = None
     until_ns: int | None = None
-
-
-class Labels:
-    """A run's labels. Spans refer to them by row, and the last row stands for any that is lost."""
-
-    def __init__(self, table: pa.Table) -> None:
-        self._hashes, first = np.unique(numbers(table["label"]), return_index=True)
-        unknown = pa.Table.from_pylist([{"name": UNKNOWN, "kind": "range"}], SCHEMAS["labels"])
-        self.table = pa.concat_tables([table.take(first), unknown]).combine_chunks()
-
-    def __len__(self) -> int:
-        return len(self.table)
-
-    def __getitem__(self, field: str) -> pa.Array:
-        return self.table[field].chunk(0)
-
-    def rows(self, hashes: pa.ChunkedArray) -> NDArray[np.int64]:
-        return numbers(pc.index_in(hashes, pa.array(self._hashes)), len(self._hashes))
-
-    def is_kind(self, *kinds: str) -> Mask:
-        return self.is_in("kind", *kinds)
-
-    def is_frame(self) -> Mask:
-        """Python's calls, in a trace that has them. They would bury the modules and operators."""
-        return self.is_in("level", "python") & ~self.is_kind("module")
-
-    def is_in(self, field: str, *values: str) -> Mask:
-        found: Mask = pc.is_in(self[field], pa.array(values)).to_numpy(zero_copy_only=False)
-        return found
-
-    def matching(self, pattern: str, field: str = "name") -> Mask:
-        """By a regular expression, which may match anywhere."""
-        return numbers(pc.match_substring_regex(self[field], pattern), False)
-
-    def first_of(self, *fields: str) -> pa.Array:
-        """For each label, the first of these fields that it has."""
-        return pc.coalesce(*map(self.__getitem__, fields))
-
-    def groups(self, *texts: pa.Array) -> tuple[NDArray[np.int64], list[tuple[Any, ...]]]:
-        """Numbers the labels so that those with the same texts share one, and lists the texts."""
-        found: dict[tuple[Any, ...], int] = {}
-        keys = zip(*(each.to_pylist() for each in texts), strict=True)
-        return np.array([found.setdefault(key, len(found)) for key in keys], np.int64), list(found)
 
 
 class Dataset:
@@ -89,8 +46,35 @@ class Dataset:
             raise InputError("two of the sources hold the same process. Give each run once.")
         is_chosen = within(self.selection.ranks, np.array([record.rank for record in everyone]))
         self.clients: list[ClientRecord] = list(itertools.compress(everyone, is_chosen))
+        self.runner: Runner = _run_here
         self._results = _Results()
         self._of_whole_run = _Results()  # shared with every narrowing of it
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a worker, which has a working folder of its own and runs what it gets by itself."""
+        folders = [copy.copy(folder) for folder in self.folders]
+        for folder in folders:
+            folder.path, folder.problems = folder.path.absolute(), []
+        return vars(self) | {"folders": folders, "runner": _run_here, "_results": _Results()}
+
+    def apply(self, compute: Callable[["Dataset"], T]) -> T:
+        """`compute(self)`, on the cluster if there is one."""
+        result: T = self.runner(compute, [self])[0]
+        return result
+
+    def gather(self, compute: Callable[["Dataset"], T]) -> list[T]:
+        """`compute` of each partition: the ranks that began in one part, so on one host."""
+        places: dict[int, tuple[int, int]] = {}
+        for number, folder in enumerate(self.folders):
+            parts = folder.first_parts()
+            for record in folder.clients:
+                places.setdefault(record.rank, (number, parts[record.client]))
+        ranks = collections.defaultdict(list)
+        for rank in sorted({record.rank for record in self.clients}):
+            ranks[places[rank]].append(rank)
+        if len(ranks) < 2:
+            return [self.apply(compute)]
+        return self.runner(compute, [self.narrowed(ranks=only(each)) for each in ranks.values()])
 
     def once(self, compute: Callable[["Dataset"], T]) -> T:
         """`compute(self)`, worked out once however many tables ask."""
@@ -101,7 +85,7 @@ class Dataset:
 
     def selecting(self, selection: Selection) -> "Dataset":
         other = Dataset(self.folders, selection)
-        other._of_whole_run = self._of_whole_run
+        other.runner, other._of_whole_run = self.runner, self._of_whole_run
         return other
 
     def narrowed(self, **changes: Any) -> "Dataset":
@@ -154,6 +138,31 @@ class Dataset:
                 elif keep.any():
                     yield pick(chunk, keep)
 
+    def whole_steps(self, columns: Sequence[str]) -> Columns:
+        """The steps' own spans, but for those whose beginning a flight recorder has folded."""
+        steps = self.all_spans(["step", *columns], self.labels.is_kind("step"))
+        cut = [n for folder in self.folders for each in folder.histories for n in each.cut_steps]
+        return pick(steps, ~np.isin(steps["step"], cut))
+
+    @property
+    def counts_folded(self) -> bool:
+        """Folded spans have no step or time to be chosen by."""
+        is_narrowed = self.selection.steps is not None or self._has_window
+        return not is_narrowed and any(folder.histories for folder in self.folders)
+
+    def durations(self, labels: Mask, measure: str) -> Iterator[Columns]:
+        """For `summaries`: chunks of spans, and then of the folded spans' buckets of `measure`."""
+        yield from self.spans(["device", "duration_ns", "self_ns"], labels)
+        for folder in self.folders if self.counts_folded else ():
+            for table in folder.chunks("folded"):
+                table = table.filter(pc.equal(table["measure"], measure)).drop_columns("measure")
+                chunk = {name: numbers(table[name]) for name in table.column_names}
+                chunk["label"] = self.labels.rows(table["label"])
+                if (
+                    keep := labels[chunk["label"]] & within(self.selection.ranks, chunk["rank"])
+                ).any():
+                    yield pick(chunk, keep)
+
     def all_spans(
         self, columns: Sequence[str], labels: Mask | None = None, **options: bool
     ) -> Columns:
@@ -163,16 +172,16 @@ class Dataset:
             ["label", "client", "rank", "unfinished", *columns],
         )
 
+    def stored(self, name: str) -> pa.Table:
+        """A table as the folders have it, whatever is chosen."""
+        own = (each for each in self.folders if name in SCHEMAS or name in each.table_names())
+        return pa.concat_tables([each.table(name) for each in own], promote_options="permissive")
+
     def table(self, name: str) -> pa.Table:
         """A stored table, whole. Rows of clients are narrowed like spans, and gain a `rank`
         and a `process`, their row of `clients`.
         """
-        tables = [
-            each.table(name)
-            for each in self.folders
-            if name in SCHEMAS or name in each.table_names()
-        ]
-        table = pa.concat_tables(tables, promote_options="permissive")
+        table = self.stored(name)
         if name not in SCHEMAS or "client" not in table.column_names or name == "clients":
             return table
         chunk = {
@@ -233,10 +242,20 @@ class Dataset:
         return self.narrowed(steps=tuple((first, last + 1) for first, last in steps))
 
 
+Runner = Callable[[Callable[[Dataset], Any], list[Dataset]], list[Any]]
+
+
+def _run_here(compute: Callable[[Dataset], T], datasets: list[Dataset]) -> list[T]:
+    return [compute(each) for each in datasets]
+
+
 class _Results:
-    def __init__(self) -> None:
+    def __init__(self, values: dict[object, Any] | None = None) -> None:
         self._locks: dict[object, threading.Lock] = {}
-        self._values: dict[object, Any] = {}
+        self._values = values or {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Results, (self._values.copy(),)
 
     def get(self, key: object, compute: Callable[[], T]) -> T:
         with self._locks.setdefault(key, threading.Lock()):
@@ -251,55 +270,19 @@ def _labels(dataset: Dataset) -> Labels:
 
 
 def _first_ns(dataset: Dataset) -> int:
+    return min((each for each in dataset.gather(_earliest) if each is not None), default=0)
+
+
+def _earliest(dataset: Dataset) -> int | None:
     chunks = dataset.spans(["start_ns"], unfinished=True)
-    return min((int(chunk["start_ns"].min()) for chunk in chunks), default=0)
+    return min((int(chunk["start_ns"].min()) for chunk in chunks), default=None)
 
 
 def _has_device_collectives(dataset: Dataset) -> bool:
+    has_any = bool(dataset.labels.is_kind("communication").any())
+    return has_any and any(dataset.gather(_has_a_device_collective))
+
+
+def _has_a_device_collective(dataset: Dataset) -> bool:
     chunks = dataset.spans(["device"], dataset.labels.is_kind("communication"))
     return any((chunk["device"] != NONE).any() for chunk in chunks)
-
-
-def numbers(column: pa.Array | pa.ChunkedArray, missing: Any = NONE) -> NDArray[Any]:
-    filled = column.fill_null(missing) if column.null_count else column
-    values: NDArray[Any] = np.asarray(filled.to_numpy(zero_copy_only=False))
-    return values.astype(np.int64, copy=False) if values.dtype.kind == "i" else values
-
-
-def nullable(values: NDArray[Any]) -> pa.Array:
-    return pa.array(values, mask=values == NONE)
-
-
-def within(intervals: Intervals | None, values: NDArray[Any]) -> Mask:
-    if not intervals:
-        return np.full(len(values), intervals is None)
-    first, last = np.array(sorted(intervals)).T
-    begun = np.searchsorted(first, values, side="right")
-    return np.asarray((begun > 0) & (values <= np.maximum.accumulate(last)[begun - 1]))
-
-
-def only(chosen: Iterable[int]) -> Intervals:
-    return tuple((int(number), int(number)) for number in chosen)
-
-
-def pick(chunk: Columns, rows: NDArray[Any]) -> Columns:
-    return {name: column[rows] for name, column in chunk.items()}
-
-
-def grouped(chunk: Columns, *keys: str) -> Iterator[tuple[tuple[int, ...], Columns]]:
-    """The rows that agree in `keys`, in the keys' order and otherwise in their own."""
-    if not len(chunk[keys[0]]):
-        return
-    if all(chunk[key].min() == chunk[key].max() for key in keys):
-        yield tuple(int(chunk[key][0]) for key in keys), chunk
-        return
-    order = np.lexsort([chunk[key] for key in reversed(keys)])
-    changes = np.any([np.diff(chunk[key][order]) != 0 for key in keys], axis=0)
-    for rows in np.split(order, np.flatnonzero(changes) + 1):
-        yield tuple(int(chunk[key][rows[0]]) for key in keys), pick(chunk, rows)
-
-
-def joined(chunks: Iterator[Columns], names: Sequence[str]) -> Columns:
-    pieces = list(chunks)
-    empty = np.empty(0, np.int64)
-    return {name: np.concatenate([each[name] for each in pieces] or [empty]) for name in names}

@@ -15,26 +15,25 @@ _VERBS = {"crash": "died", "exception": "raised", "hang": "hung", "kernel": "had
 
 def fault_reports(dataset: Dataset) -> list[Report]:
     """In order of time. A hang has `recovered`: the text of its end, or None."""
-    reports: dict[tuple[int, int], Report] = {}
-    for row in (
-        dataset.table("faults")
-        .sort_by([("time_ns", "ascending"), ("number", "ascending")])
-        .to_pylist()
-    ):
+    reports: list[Report] = []
+    hangs: dict[tuple[int, int], Report] = {}
+    rows = dataset.table("faults").sort_by([("time_ns", "ascending"), ("number", "ascending")])
+    last = {row["client"]: row for row in rows.to_pylist()}
+    for row in rows.to_pylist():
         details, client = json.loads(row["details"]), dataset.clients[row["process"]]
         if row["kind"] == "recovered":
-            reports.get((row["client"], details["hang"]), {})["recovered"] = row["cause"]
+            hangs.pop((row["client"], details["hang"]), {})["recovered"] = row["cause"]
             continue
+        if details.get("lost") and (client.state != "cut" or row != last[row["client"]]):
+            continue  # only its link was down
         report = {name: row[name] for name in ("kind", "cause", "rank", "step", "time_ns")}
-        report |= {"pid": client.pid, "host": client.host, **details}
+        reports.append(report := report | {"pid": client.pid, "host": client.host, **details})
         if row["kind"] == "hang":
-            report["recovered"] = "it later ended normally" if client.state == "closed" else None
-        elif row["kind"] == "exception":  # as when a hung job is interrupted
-            for (owner, _), earlier in reports.items():
-                if owner == row["client"] and earlier.get("recovered") == "it later ended normally":
-                    earlier["recovered"] = None
-        reports[row["client"], row["number"]] = report
-    return list(reports.values())
+            hangs[row["client"], row["number"]] = report
+            # An exception, as when a hung job is interrupted, also ends with a goodbye.
+            is_well = client.state == "closed" and last[row["client"]]["kind"] != "exception"
+            report["recovered"] = "it later ended normally" if is_well else None
+    return reports
 
 
 def headline(report: Report) -> str:
@@ -42,7 +41,7 @@ def headline(report: Report) -> str:
     cause = report["cause"].partition("\n")[0][:300]
     cause += f" in {report['kernel']}" if report["kind"] == "kernel" else ""
     recovered = f" (recovered: {report['recovered']})" if report.get("recovered") else ""
-    verb = _VERBS.get(report["kind"], report["kind"])
+    verb = "died or was cut off" if "lost" in report else _VERBS.get(report["kind"], report["kind"])
     return f"rank {report['rank']} (pid {report['pid']}) {verb}{step}: {cause}{recovered}"
 
 

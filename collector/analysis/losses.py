@@ -39,6 +39,15 @@ def warnings(dataset: Dataset) -> list[str]:
         who += f" and {len(cut) - 3} more" if len(cut) > 3 else ""
         died = " The service was killed." if {"crashed", "recovered"} & set(states) else ""
         found.append(f"the tail is unknown for {who}: the connection ended early.{died}")
+    if histories := [each for folder in dataset.folders for each in folder.histories]:
+        spans, dumps = (
+            sum(getattr(each, what) for each in histories) for what in ("spans", "dumps")
+        )
+        found.append(
+            f"--keep-last has folded {spans:,} older spans"
+            + f" and removed {dumps:,} dumps" * bool(dumps)
+            + ". Those spans count only in the statistics by name, and only for the whole run."
+        )
     found += coverage.caveats(dataset)
     found += dataset.table("warnings")["text"].to_pylist()
     found += [problem for folder in dataset.folders for problem in folder.problems]

@@ -53,7 +53,7 @@ def overview(dataset: Dataset) -> Overview:
     times, breakdown = results.get("step time", []), results.get("step_breakdown")
     steps = [each for each in times if each.steps[0] >= 0]
     lengths = np.concatenate([each.durations_ns for each in steps] or [[]])
-    facts: dict[str, object] = {
+    facts: dict[str, Any] = {
         "run": dataset.name,
         "ranks": len({client.rank for client in dataset.clients}),
         "processes": len(dataset.clients),
@@ -63,6 +63,9 @@ def overview(dataset: Dataset) -> Overview:
         "spans": attrs.asdict(losses.counts(dataset.clients, "spans")),
         "dumps": attrs.asdict(losses.counts(dataset.clients, "dumps")),
     }
+    if dataset.counts_folded and (every := pooled.steps(dataset)):
+        ranks = len({each.rank for each in steps}) or 1
+        facts |= {"steps": round(every.count / ranks), "median_step_us": every.median / 1000}
     findings = [f"{each.headline()}. See `collector nan`." for each in found_by_jobs(dataset)[:1]]
     findings += [
         f"{headline(each)}. See `collector faults`." for each in fault_reports(dataset)[:2]
@@ -70,7 +73,7 @@ def overview(dataset: Dataset) -> Overview:
     if len(lengths):
         slow = max(steps, key=lambda each: each.durations_ns.max())
         findings.append(
-            f"A step takes {duration(float(np.median(lengths)))} (median); the slowest, step "
+            f"A step takes {duration(1000 * facts['median_step_us'])} (median); the slowest, step "
             f"{slow.steps[slow.durations_ns.argmax()]}, took {duration(lengths.max())}."
         )
     if len(work := step_time.work_by_rank(times, breakdown)) > 1:

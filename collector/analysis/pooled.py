@@ -1,12 +1,15 @@
 """Statistics by name over all ranks and devices, the largest first."""
 
+import functools
+
 import numpy as np
 import pyarrow as pa
 
 from collector.analysis.cells import INTEGER, REAL, TEXT, from_rows
-from collector.analysis.dataset import Dataset, Mask
+from collector.analysis.columns import Mask
+from collector.analysis.dataset import Dataset
 from collector.analysis.step_time import GARBAGE
-from collector.analysis.summaries import Summary, summarize
+from collector.analysis.summaries import Histograms, Summary, histograms, summaries
 
 
 def operators(dataset: Dataset, rows: int) -> pa.Table:
@@ -28,11 +31,18 @@ def ranges(dataset: Dataset, rows: int) -> pa.Table:
     wanted = labels.is_kind("range", "module") & ~labels.is_in("level", "python")
     wanted &= ~labels.is_in("name", GARBAGE)
     cells = (
-        (name, each.count, *(ns / 1000 for ns in (each.total, each.other, each.median, each.p99)))
+        (name, each.count, *(ns / 1000 for ns in (each.total, each.self_ns, each.median, each.p99)))
         for name, each in _by_name(dataset, wanted, labels["name"], "duration_ns")[:rows]
     )
     reals = dict.fromkeys(["Time(us)", "Self Time(us)", "Median(us)", "P99(us)"], REAL)
     return from_rows({"Name": TEXT, "Count": INTEGER} | reals, cells)
+
+
+def steps(dataset: Dataset) -> Summary | None:
+    """Folded ones included."""
+    labels = dataset.labels
+    found = _by_name(dataset, labels.is_kind("step"), labels["kind"], "duration_ns")
+    return found[0][1] if found else None
 
 
 def collectives(communication_statistic: pa.Table) -> pa.Table:
@@ -47,9 +57,13 @@ def _by_name(
     dataset: Dataset, wanted: Mask, names: pa.Array, value: str
 ) -> list[tuple[str, Summary]]:
     groups, keys = dataset.labels.groups(names)
+    found = summaries(dataset.gather(functools.partial(_histograms, wanted, groups, value)))
+    return [(keys[each.group][0], each) for each in sorted(found, key=lambda each: -each.total)]
+
+
+def _histograms(wanted: Mask, groups: np.ndarray, measure: str, dataset: Dataset) -> Histograms:
     chunks = (
         chunk | dict.fromkeys(["rank", "device"], np.zeros(len(chunk["label"]), np.int64))
-        for chunk in dataset.spans(["duration_ns", "self_ns"], wanted)
+        for chunk in dataset.durations(wanted, measure)
     )
-    found = sorted(summarize(chunks, groups, value, "self_ns"), key=lambda each: -each.total)
-    return [(keys[each.group][0], each) for each in found]
+    return histograms(chunks, groups, measure)

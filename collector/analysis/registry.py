@@ -8,7 +8,10 @@ from typing import Any
 import attrs
 import pyarrow as pa
 
-from collector.analysis.dataset import Columns, Dataset, Labels, Mask, Selection
+from collector.analysis.columns import Columns, Mask
+from collector.analysis.dataset import Dataset, Selection
+from collector.analysis.labels import Labels
+from collector.errors import ServiceError
 
 
 @attrs.frozen(kw_only=True)
@@ -17,6 +20,7 @@ class Needs:
 
     columns: tuple[str, ...] = ()
     tables: tuple[str, ...] = ()
+    by_rank: bool = False  # each rank's rows come from its own data, so ranks can be done apart
 
 
 class Inputs:
@@ -51,6 +55,12 @@ class Inputs:
     def all_spans(self, labels: Mask) -> Columns:
         return self._dataset.all_spans(self._needs.columns, labels)
 
+    def whole_steps(self) -> Columns:
+        return self._dataset.whole_steps(self._needs.columns)
+
+    def durations(self, labels: Mask, measure: str) -> Iterator[Columns]:
+        return self._dataset.durations(labels, measure)
+
     def table(self, name: str) -> pa.Table:
         if name not in self._needs.tables:
             raise LookupError(f"the assembler did not declare that it needs {name}")
@@ -67,8 +77,12 @@ class Assembler:
     fed_by: str  # what would have to be recorded, for when the table is empty
 
     def __call__(self, dataset: Dataset) -> pa.Table:
-        table: pa.Table = dataset.once(self._build)
-        return table
+        return dataset.once(self._build_all)
+
+    def _build_all(self, dataset: Dataset) -> pa.Table:
+        if not self.needs.by_rank:
+            return dataset.apply(self._build)
+        return pa.concat_tables(dataset.gather(self._build)).sort_by("Rank")
 
     def _build(self, dataset: Dataset) -> pa.Table:
         return self.assemble(Inputs(dataset, self.needs))
@@ -95,4 +109,7 @@ def side_by_side(dataset: Dataset, jobs: Mapping[str, Callable[[Dataset], Any]])
     """Each job's result. One that fails gives its error in its place."""
     with concurrent.futures.ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
         futures = {name: pool.submit(job, dataset) for name, job in jobs.items()}
+    for future in futures.values():
+        if isinstance(error := future.exception(), ServiceError):  # the cluster's, not the job's
+            raise error
     return {name: future.exception() or future.result() for name, future in futures.items()}

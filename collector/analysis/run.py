@@ -15,18 +15,17 @@ from collector.analysis.registry import ASSEMBLERS
 from collector.analysis.text import overview_text
 from collector.errors import InputError, suggest
 from collector.protocol.packets import Counts
-from collector.store.reader import RunFolder
+from collector.store.reader import RunFolder, run_folders
 from collector.store.schema import SCHEMAS
 
 
 class Run:
     """A run as it was when it was opened. Open it again to see what has arrived since."""
 
-    def __init__(self, folder: RunFolder) -> None:
-        self.name = folder.name
-        self.path = folder.path
-        self._folder = folder
-        self._dataset = Dataset([folder])
+    def __init__(self, path: Path, folders: list[RunFolder]) -> None:
+        self._dataset = Dataset(folders)
+        self.name = self._dataset.name
+        self.path = path
 
     def __repr__(self) -> str:
         return overview_text(overview(self._dataset), self.warnings)
@@ -48,7 +47,8 @@ class Run:
 
     @property
     def table_names(self) -> list[str]:
-        return list(dict.fromkeys([*ASSEMBLERS, *SCHEMAS, *self._folder.table_names()]))
+        own = (name for folder in self._dataset.folders for name in folder.table_names())
+        return list(dict.fromkeys([*ASSEMBLERS, *SCHEMAS, *own]))
 
     def load_dump(self, call: int, *, rank: int = 0) -> dict[str, Any]:
         """The numpy arrays of the dump that `collector dumps` lists with this call and rank.
@@ -77,7 +77,7 @@ class Run:
         elif name == "labels":
             table = self._dataset.labels.table[:-1]
         else:
-            table = self._folder.table(name)
+            table = self._dataset.stored(name)
         if name == "spans":
             labels = self._dataset.labels
             texts = labels.table.drop_columns("label").take(labels.rows(table["label"]))
@@ -86,6 +86,9 @@ class Run:
         return table.replace_schema_metadata({"warnings": json.dumps(found)} if found else None)
 
 
-def open_run(path: str | os.PathLike[str]) -> Run:
-    """Opens a run folder, which may be live or left by a crash. Raises InputError."""
-    return Run(RunFolder(Path(path)))
+def open_run(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Run:
+    """Opens a run, which may be live or left by a crash. Raises InputError.
+
+    The folders that several hosts wrote for one job make one run: give them all, or their parent.
+    """
+    return Run(Path(path), [each for given in (path, *more) for each in run_folders(Path(given))])

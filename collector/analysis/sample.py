@@ -6,7 +6,8 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.analysis.dataset import Columns, Dataset, Mask, grouped, joined, only, pick
+from collector.analysis.columns import Columns, Mask, grouped, joined, only, pick
+from collector.analysis.dataset import Dataset
 from collector.protocol.kinds import NONE
 
 MAX_SPANS = 1_000_000
@@ -27,6 +28,8 @@ def take_sample(dataset: Dataset, steps: NDArray[np.int64], all_steps: int, most
     every_rank = np.unique([client.rank for client in dataset.clients])
     ranks = _spread(every_rank, MAX_RANKS)
     stored = sum(client.spans_stored for client in dataset.clients if client.rank in ranks)
+    folded = sum(each.spans for folder in dataset.folders for each in folder.histories)
+    stored -= folded * len(ranks) // max(len(every_rank), 1)
     chosen = _spread(steps, min(most, max(1, MAX_SPANS * all_steps // max(stored, 1))))
     dataset = dataset.narrowed(ranks=only(ranks), steps=only(chosen) or dataset.selection.steps)
     chunks, room = [], 2 * MAX_SPANS if len(chosen) else MAX_SPANS
@@ -34,7 +37,7 @@ def take_sample(dataset: Dataset, steps: NDArray[np.int64], all_steps: int, most
         chunks.append(pick(chunk, np.arange(min(room, len(chunk["id"])))))
         if (room := room - len(chunk["id"])) < 0:
             break
-    spans = joined(iter(chunks), ["label", "client", "rank", *_COLUMNS])
+    spans = joined(chunks, ["label", "client", "rank", *_COLUMNS])
     spans["up"] = _parent_rows(spans)
     _put_under_steps(spans, dataset.labels.is_kind("step")[spans["label"]])
     is_whole = room >= 0 and (len(chosen), len(ranks)) == (len(steps), len(every_rank))

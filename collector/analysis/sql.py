@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from collector.analysis.dataset import Dataset, nullable
+from collector.analysis.columns import nullable
+from collector.analysis.dataset import Dataset
 from collector.analysis.registry import ASSEMBLERS
 from collector.errors import InputError
 from collector.store.schema import SCHEMAS

@@ -6,7 +6,8 @@ import attrs
 import numpy as np
 import pyarrow as pa
 
-from collector.analysis.dataset import Dataset, grouped, numbers, pick
+from collector.analysis.columns import grouped, numbers, pick
+from collector.analysis.dataset import Dataset
 from collector.analysis.intervals import Union
 from collector.protocol.kinds import NONE
 
@@ -34,10 +35,14 @@ class StepTime:
 
 
 def step_times(dataset: Dataset) -> list[StepTime]:
+    found = [each for partition in dataset.gather(_step_times) for each in partition]
+    return [each for each in found if each.steps[0] != NONE] or found
+
+
+def _step_times(dataset: Dataset) -> list[StepTime]:
     labels = dataset.labels
     activity = _activities(dataset)
-    is_step = labels.is_kind("step")
-    steps = dataset.all_spans(["step", "start_ns", "duration_ns"], is_step)
+    steps = dataset.whole_steps(["start_ns", "duration_ns"])
     unions: dict[int, list[Union]] = collections.defaultdict(lambda: [Union() for _ in ACTIVITIES])
     for chunk in dataset.spans(["device", "start_ns", "duration_ns"], activity != NONE):
         for (client,), own in grouped(pick(chunk, chunk["device"] == NONE), "client"):
@@ -54,7 +59,8 @@ def step_times(dataset: Dataset) -> list[StepTime]:
         for client, own_unions in unions.items():
             if extent := own_unions[ACTIVITIES.index(OPERATORS)].extent:
                 windows[client] = np.array([NONE]), np.array(extent[:1]), np.array(extent[1:])
-    is_python = labels.matching("^aten::").any() or not all(c.imported for c in dataset.clients)
+    is_live = any(not each.imported for folder in dataset.folders for each in folder.clients)
+    is_python = is_live or labels.matching("^aten::").any()
     outside = OUTSIDE if is_python else "outside operators"
     found = []
     for client, (step, low, high) in windows.items():

@@ -1,21 +1,24 @@
 """How long each step took, and which steps are still warming up."""
 
+import operator
+
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.analysis.dataset import Columns, Dataset, numbers, pick
+from collector.analysis.columns import Columns, joined, numbers, pick
+from collector.analysis.dataset import Dataset
 from collector.analysis.registry import ASSEMBLERS
 from collector.protocol.kinds import NONE
 
 
 def step_lengths(dataset: Dataset) -> Columns:
     """`rank`, `step` and `duration_ns`, by step: on the host, or with none there on the device."""
-    steps = dataset.all_spans(["step", "duration_ns"], dataset.labels.is_kind("step"))
+    found = dataset.gather(operator.methodcaller("whole_steps", ["duration_ns"]))
+    steps = joined(found, ["rank", "step", "duration_ns"])
     if not len(steps["step"]) and dataset.has_device_tasks:
         table = ASSEMBLERS["step_breakdown"](dataset)
         steps = {"rank": numbers(table["Rank"]), "step": numbers(table["Step"])}
         steps["duration_ns"] = np.rint(numbers(table["Step Time(us)"]) * 1000).astype(np.int64)
-    steps = {name: steps[name] for name in ("rank", "step", "duration_ns")}
     order = np.lexsort((steps["duration_ns"], steps["rank"], steps["step"]))
     return pick(steps, order[steps["step"][order] != NONE])
 

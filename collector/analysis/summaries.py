@@ -12,14 +12,13 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.analysis.dataset import Columns
+from collector.analysis.columns import Columns, joined, pick
+from collector.store.histogram import BUCKET_BITS, bucket_of, floor_of, squares
 
-_BUCKET_SHIFT = 17  # of a float32's 23 fraction bits, 6 remain
-_BUCKET_BITS = 31 - _BUCKET_SHIFT
 _MERGES = {
     "count": np.add,
     "total": np.add,
-    "other": np.add,
+    "self_ns": np.add,
     "squares": np.add,
     "least": np.minimum,
     "most": np.maximum,
@@ -35,7 +34,7 @@ class Summary:
     group: int
     count: int
     total: int
-    other: int  # the sum of a second column, such as self time
+    self_ns: int
     least: int
     most: int
     variance: float
@@ -43,39 +42,48 @@ class Summary:
     p99: float
 
 
-def summarize(
-    chunks: Iterable[Columns], groups: NDArray[np.int64], value: str, other: str
-) -> list[Summary]:
-    """`groups` gives each label's group. Chunks have `value`, `other`, `device` and `rank`."""
-    places: dict[int, Columns] = {}
+Histograms = dict[int, Columns]  # by rank and device
+
+
+def summarize(chunks: Iterable[Columns], groups: NDArray[np.int64], measure: str) -> list[Summary]:
+    """`chunks` are from `Dataset.durations`, and `groups` gives each label's group."""
+    return summaries([histograms(chunks, groups, measure)])
+
+
+def histograms(chunks: Iterable[Columns], groups: NDArray[np.int64], measure: str) -> Histograms:
+    places: Histograms = {}
     for chunk in chunks:
         place = chunk["rank"] << 32 | chunk["device"] + 1
         is_one = place.min() == place.max()
         for each in place[:1].tolist() if is_one else np.unique(place).tolist():
-            rows = slice(None) if is_one else place == each
-            buckets = _buckets(groups[chunk["label"][rows]], chunk[value][rows], chunk[other][rows])
-            if (known := places.get(each)) is not None:
-                buckets = _merged(
-                    {name: np.concatenate([known[name], buckets[name]]) for name in known}
-                )
-            places[each] = buckets
+            own = chunk if is_one else pick(chunk, place == each)
+            _add(places, each, _buckets(own, groups[own["label"]], measure))
+    return places
+
+
+def summaries(partitions: Iterable[Histograms]) -> list[Summary]:
+    places: Histograms = {}
+    for partition in partitions:
+        for place, buckets in partition.items():
+            _add(places, place, buckets)
     return [each for place in sorted(places) for each in _summaries(place, places[place])]
 
 
-def _buckets(group: NDArray[Any], values: NDArray[Any], other: NDArray[Any]) -> Columns:
-    bucket = values.astype(np.float32).view(np.int32) >> _BUCKET_SHIFT
-    # Squares are taken from the bucket's floor, so that the variance loses nothing to rounding.
-    squares = np.square(values - _floor(bucket))
-    ones = np.ones(len(values), np.int64)
-    key = group << _BUCKET_BITS | bucket
-    return _merged(
-        {"key": key, "count": ones, "total": values, "other": other, "squares": squares}
-        | {"least": values, "most": values}
-    )
+def _add(places: Histograms, place: int, buckets: Columns) -> None:
+    known = places.get(place)
+    places[place] = buckets if known is None else _merged(joined([known, buckets], list(known)))
 
 
-def _floor(bucket: NDArray[Any]) -> NDArray[np.float64]:
-    return (bucket.astype(np.int32) << _BUCKET_SHIFT).view(np.float32).astype(np.float64)
+def _buckets(chunk: Columns, group: NDArray[Any], measure: str) -> Columns:
+    if "bucket" in chunk:
+        bucket = chunk["bucket"]
+        rows = {name: chunk[f"{name}_ns"] for name in ("total", "least", "most")}
+        rows |= {"count": chunk["count"], "squares": chunk["squares"]}
+    else:
+        bucket = bucket_of(values := chunk[measure])
+        rows = dict.fromkeys(("total", "least", "most"), values)
+        rows |= {"count": np.ones(len(values), np.int64), "squares": squares(values, bucket)}
+    return _merged(rows | {"key": group << BUCKET_BITS | bucket, "self_ns": chunk["self_ns"]})
 
 
 def _merged(rows: Columns) -> Columns:
@@ -92,11 +100,11 @@ def _run_starts(values: NDArray[Any]) -> NDArray[np.int64]:
 
 
 def _summaries(place: int, buckets: Columns) -> Iterator[Summary]:
-    group = buckets["key"] >> _BUCKET_BITS
+    group = buckets["key"] >> BUCKET_BITS
     starts = _run_starts(group)
     sums = {name: merge.reduceat(buckets[name], starts) for name, merge in _MERGES.items()}
     count, mean = buckets["count"], buckets["total"] / buckets["count"]
-    floor = _floor(buckets["key"] & (1 << _BUCKET_BITS) - 1)
+    floor = floor_of(buckets["key"] & (1 << BUCKET_BITS) - 1)
     group_mean = np.repeat(sums["total"] / sums["count"], np.diff([*starts, len(group)]))
     spread = buckets["squares"] - count * (mean - floor) ** 2 + count * (mean - group_mean) ** 2
     del sums["squares"]

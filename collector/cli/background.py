@@ -1,5 +1,6 @@
 """`serve`, `start`, `stop` and `status`: a service that many jobs share."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -13,14 +14,16 @@ from collector.cli.output import say, write_table
 from collector.cli.tuning import tune_process
 from collector.errors import ServiceError
 from collector.printable import printable
-from collector.protocol.address import socket_path
+from collector.protocol.address import parse_address
 
 LOG_NAME = ".service.log"  # no run's folder starts with a dot
+_FATES = ("stored", "filtered", "dropped")
 
 
 def _service_options(command: options.Command) -> options.Command:
     for option in (
         options.capture,
+        options.network,
         options.config,
         click.option(
             "-o",
@@ -34,8 +37,9 @@ def _service_options(command: options.Command) -> options.Command:
         click.option(
             "--listen",
             multiple=True,
-            metavar="unix:PATH",
-            help="Repeatable. Default: $COLLECTOR_ADDRESS, else a private socket of this user.",
+            metavar="ADDRESS",
+            help="unix:PATH, tcp:[HOST:]PORT or tls:HOST:PORT; repeatable. "
+            "Default: $COLLECTOR_ADDRESS, else a private socket of this user.",
         ),
     ):
         command = option(command)
@@ -44,15 +48,18 @@ def _service_options(command: options.Command) -> options.Command:
 
 @click.command()
 @_service_options
+@click.option("--check", is_flag=True, help="Only check the options and the config.")
 @click.option("--detach", is_flag=True, hidden=True)
 def serve(
     listen: tuple[str, ...],
     output: Path,
     config: Path | None,
+    network: dict[str, str],
     capture: dict[str, Any],
+    check: bool,
     detach: bool,
 ) -> None:
-    """Run the service in the foreground, until Ctrl-C or SIGTERM.
+    """Run the service in the foreground, until Ctrl-C or SIGTERM. SIGHUP reloads its config.
 
     \b
     Example:
@@ -63,15 +70,24 @@ def serve(
     from collector.service.config import load_config
     from collector.service.core import Service
 
-    paths = [socket_path(address) for address in listen or [None]]
-    service = Service(paths, output, load_config(config, capture=capture))
-    run_service(service, service.output / LOG_NAME if detach else None)
+    addresses = [parse_address(address) for address in listen or [None]]
+    load = functools.partial(load_config, config, capture=capture, network=network)
+    service = Service(addresses, output, load)
+    if check:
+        nodes = ", ".join(type(node).__name__ for node in service.config.nodes)
+        say(f"the configuration is valid. Its nodes are {nodes}.")
+    else:
+        run_service(service, service.output / LOG_NAME if detach else None)
 
 
 @click.command()
 @_service_options
 def start(
-    listen: tuple[str, ...], output: Path, config: Path | None, capture: dict[str, Any]
+    listen: tuple[str, ...],
+    output: Path,
+    config: Path | None,
+    network: dict[str, str],
+    capture: dict[str, Any],
 ) -> int:
     """Start the service in the background. Returns once it is ready.
 
@@ -81,7 +97,7 @@ def start(
     """
     arguments = [f"--listen={address}" for address in listen] + [f"--output={output}"]
     arguments += [f"--config={config}"] if config else []
-    for name, value in capture.items():
+    for name, value in (network | capture).items():
         arguments.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
     service = subprocess.Popen(
         [sys.executable, "-P", "-m", "collector", "serve", "--detach", *arguments],
@@ -114,10 +130,28 @@ def stop(address: str | None) -> None:
     from collector.client.connection import command
     from collector.protocol.packets import Shutdown, Status
 
-    path = socket_path(address)
-    command(path, Status())  # a service that hangs is an error; one that has much to store is not
-    report = command(path, Shutdown(), None)
+    service = parse_address(address)
+    command(service, Status())  # one that hangs is an error; one that has much to store is not
+    report = command(service, Shutdown(), None)
     say(f"stopped. The runs are in {report['output']}")
+
+
+@click.command()
+@options.address
+def reload(address: str | None) -> None:
+    """Have the service read its config, token and certificate again.
+
+    If they are wrong it says why, and keeps the old ones.
+
+    \b
+    Example:
+      collector reload
+    """
+    from collector.client.connection import command
+    from collector.protocol.packets import Reload
+
+    command(parse_address(address), Reload())
+    say("the configuration was reloaded.")
 
 
 @click.command()
@@ -133,18 +167,14 @@ def status(address: str | None, output_format: str) -> None:
     from collector.client.connection import command
     from collector.protocol.packets import Status
 
-    report = command(socket_path(address), Status())
+    report = command(parse_address(address), Status())
     if output_format == "json":
         print(json.dumps(report, indent=2))
         return
     import pyarrow as pa
 
-    columns = ["run", "rank", "pid", "transport"]
-    columns += [
-        f"{what}_{fate}"
-        for what in ("spans", "dumps")
-        for fate in ("stored", "filtered", "dropped")
-    ]
+    columns = ["run", "rank", "host", "pid", "transport"]
+    columns += [f"{what}_{fate}" for what in ("spans", "dumps") for fate in _FATES]
     clients = pa.table({name: [client[name] for client in report["clients"]] for name in columns})
     if output_format == "text":
         failures = ", ".join(f"{name} {count}" for name, count in report["node_failures"].items())
@@ -155,6 +185,11 @@ def status(address: str | None, output_format: str) -> None:
             f"nodes: {', '.join(report['nodes'])}"
             + (f" (failures: {failures})" if failures else ""),
             f"connections: {report['connections']}, of which {report['bad_connections']} bad",
+            *(
+                f"{what} since the start: "
+                + ", ".join(f"{report['totals'][f'{what}_{fate}']:,} {fate}" for fate in _FATES)
+                for what in ("spans", "dumps")
+            ),
             f"open runs: {len(report['runs'])}, clients: {len(clients)}",
         ):
             print(printable(line))
@@ -162,4 +197,4 @@ def status(address: str | None, output_format: str) -> None:
         write_table(clients, output_format, sys.stdout)
 
 
-COMMANDS = (serve, start, stop, status)
+COMMANDS = (serve, start, stop, reload, status)

@@ -9,7 +9,7 @@ import click
 
 from collector.cli import options
 from collector.cli.output import say, write_table
-from collector.errors import InputError, NoServiceError
+from collector.errors import InputError, NoServiceError, RefusedError
 
 _ANSWER_TIMEOUT_S = 30.0
 
@@ -41,22 +41,22 @@ def capture(
     """
     import pyarrow as pa
 
-    from collector.client.connection import Connection, RefusedError
-    from collector.protocol.address import service_paths
+    from collector.client.connection import Connection
+    from collector.protocol.address import service_addresses
     from collector.protocol.capture import CaptureOptions
     from collector.protocol.packets import Capture, Report
 
     if duration == 0:
         raise InputError("--duration must be above 0.")
     given = CaptureOptions.parse(capture | {"num_steps": num_steps}).given()
-    paths = service_paths(address)
+    addresses = service_addresses(address)
     reached: dict[Connection, list[dict[str, Any]]] = {}
     with contextlib.ExitStack() as stack:
-        for path in paths:
+        for service in addresses:
             with (
                 contextlib.suppress(NoServiceError) if address is None else contextlib.nullcontext()
             ):
-                connection = stack.enter_context(Connection(path))
+                connection = stack.enter_context(Connection(service))
                 connection.send(Capture(capture=given, run=run, duration_s=duration))
                 try:
                     reached[connection] = connection.expect(Report, _ANSWER_TIMEOUT_S).body[

@@ -1,5 +1,6 @@
 """`diff`: one run against another."""
 
+import functools
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -36,6 +37,7 @@ _WIDTH = 120
 )
 @click.option("--atol", type=options.Amount(), help="And this much more.")
 @options.narrowing
+@options.cluster
 @options.output_format
 def diff(
     base: Path,
@@ -46,6 +48,7 @@ def diff(
     rtol: float | None,
     atol: float | None,
     narrowing: dict[str, Any],
+    cluster: str | None,
     output_format: str,
 ) -> int:
     """Show what got slower or faster, or where two runs' numbers part.
@@ -59,9 +62,13 @@ def diff(
         raise InputError("--timing and --fail-above do not go with --tensors. Compare twice.")
     if not tensors and (rtol, atol) != (None, None):
         raise InputError("--rtol and --atol are for tensors. Add --tensors.")
-    with open_sources((base,), narrowing) as first, open_sources((new,), narrowing) as second:
+    with (
+        open_sources((base,), narrowing, cluster) as first,
+        open_sources((new,), narrowing, is_sent=cluster is not None) as second,
+    ):
         from collector.analysis import losses
 
+        second.runner = first.runner
         try:
             if tensors:
                 return _tensors(first, second, rtol, atol or 0.0, output_format)
@@ -101,12 +108,11 @@ def _tensors(
     import attrs
 
     from collector.analysis.cells import records_table
-    from collector.analysis.comparing.tensors import Difference, compare
+    from collector.analysis.comparing.tensors import Difference, compare_runs
     from collector.analysis.comparing.tensors_text import tensor_lines
-    from collector.analysis.dumps import dumped_calls
 
     with progress("comparing"):
-        result = compare(dumped_calls(base), dumped_calls(new), rtol=rtol, atol=atol)
+        result = base.apply(functools.partial(compare_runs, new=new, rtol=rtol, atol=atol))
     if output_format == "text":
         print(*tensor_lines(result, screen_width(sys.stdout) or _WIDTH), sep="\n", flush=True)
     elif output_format == "csv":

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -10,12 +11,13 @@ from typing import Any
 
 import attrs
 
+from collector.client import identity
 from collector.client.connection import command
 from collector.errors import InputError
-from collector.protocol.address import private_service_path, socket_path
+from collector.protocol.address import Address, parse_address, private_address
 from collector.protocol.capture import CaptureOptions
 from collector.protocol.packets import Status
-from collector.service.config import load_config
+from collector.service.config import Network, load_config
 from collector.service.core import Service
 from collector.service.thread import ServiceThread
 from collector.store import layout
@@ -39,7 +41,7 @@ class Request:
 
 @attrs.frozen(kw_only=True)
 class Destination:
-    socket: str
+    address: Address
     name: str
     folder: Path
     capture: dict[str, Any]  # for clients to bring along
@@ -52,33 +54,43 @@ def open_destination(request: Request) -> Iterator[Destination]:
     if request.name == "":
         raise InputError("--name is empty. Give a name, or leave the option out.")
     if request.address is not None:
-        if request.output is not None or request.config is not None:
-            raise InputError(
-                "a running service has its own output folder and config. "
-                "Give --address, or -o and --config, but not both."
-            )
-        socket = socket_path(request.address)
-        root = Path(command(socket, Status())["output"])
-        name = request.name or _new_name(root, request.stem)
-        folder = root / layout.safe_name(name)
-        _check_free(folder, request.append)
-        yield Destination(socket=socket, name=name, folder=folder, capture=capture)
+        yield _at_running_service(request, capture)
         return
     config = load_config(request.config, capture=capture)
-    config = attrs.evolve(
-        config, store=attrs.evolve(config.store, is_temporary=request.is_temporary)
-    )
+    store = attrs.evolve(config.store, is_temporary=request.is_temporary)
+    config = attrs.evolve(config, store=store, network=Network())
     name = request.name or (request.output and request.output.resolve().name) or ""
-    name = name or _new_name(DEFAULT_ROOT, request.stem)
+    name = name or identity.slurm_run_name(request.stem) or _new_name(DEFAULT_ROOT, request.stem)
     folder = request.output or DEFAULT_ROOT / layout.safe_name(name)
-    _check_free(folder, request.append)
-    socket = private_service_path()
-    with ServiceThread(Service([socket], folder, config, single_run=name)):
-        yield Destination(socket=socket, name=name, folder=folder, capture={})
+    if (folder / layout.MANIFEST).exists():
+        _check_may_add(folder, layout.read_manifest(folder).get("slurm_job"), request)
+    logging.getLogger("collector").setLevel(logging.ERROR)  # the run itself keeps the warnings
+    address = private_address()
+    with ServiceThread(Service([address], folder, lambda: config, single_run=name)):
+        yield Destination(address=address, name=name, folder=folder, capture={})
+
+
+def _at_running_service(request: Request, capture: dict[str, Any]) -> Destination:
+    if request.output is not None or request.config is not None:
+        raise InputError(
+            "a running service has its own output folder and config. "
+            "Give --address, or -o and --config, but not both."
+        )
+    address = parse_address(request.address)
+    name = request.name or identity.slurm_run_name(request.stem)
+    name = name or f"{_stamped(request.stem)}-{os.urandom(2).hex()}"
+    found = command(address, Status(run=name))["run"]
+    if found["exists"]:
+        _check_may_add(found["path"], found["slurm_job"], request)
+    return Destination(address=address, name=name, folder=Path(found["path"]), capture=capture)
+
+
+def _stamped(stem: str) -> str:
+    return f"{stem[:40]}-{time.strftime('%Y%m%d-%H%M%S')}"
 
 
 def _new_name(root: Path, stem: str) -> str:
-    base = f"{stem[:40]}-{time.strftime('%Y%m%d-%H%M%S')}"
+    base = _stamped(stem)
     for name in itertools.chain([base], (f"{base}-{n}" for n in itertools.count(2))):
         try:
             (root / layout.safe_name(name)).mkdir(parents=True)  # so that a twin picks another
@@ -91,11 +103,8 @@ def _new_name(root: Path, stem: str) -> str:
     return name
 
 
-def _check_free(folder: Path, append: bool) -> None:
-    if append or not (folder / layout.MANIFEST).exists():
-        return
-    job = os.environ.get("SLURM_JOB_ID")
-    if not job or layout.read_manifest(folder).get("slurm_job") != job:
+def _check_may_add(folder: object, its_slurm_job: object, request: Request) -> None:
+    if not request.append and not (its_slurm_job and its_slurm_job == identity.slurm_job()):
         raise InputError(
             f"the run {folder} exists. Choose another name, or add to it with --append."
         )

@@ -7,30 +7,44 @@ import resource
 import signal
 import socket
 import sys
+from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 from collector.cli.output import say
 from collector.service.core import Service
 from collector.service.thread import ServiceThread
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+LOG_BYTES, OLD_LOGS = 16 << 20, 3
+_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 
 
 def run_service(service: Service, log: Path | None) -> None:
     """Returns once the service has stopped. With a `log`, output moves there when it is ready."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logging.basicConfig(level=logging.INFO, format=_FORMAT)
+    logging.raiseExceptions = False  # the log's disk may be the one that is full
     with contextlib.suppress(ValueError, OSError):  # each client takes five descriptors
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     thread = ServiceThread(service)
     thread.start()
-    for number in _STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
-            signal.signal(number, lambda *_: thread.ask_to_stop())
-    addresses = ", ".join(f"unix:{path}" for path in service.paths)
-    say(f"listening at {addresses}; runs go to {service.output}")
+    had_terminal = os.isatty(2)
+
+    def on_hang_up(*_: object) -> None:
+        if had_terminal and not os.isatty(2):
+            thread.ask_to_stop()
+        else:
+            thread.ask_to_reload()
+
+    signal.signal(signal.SIGHUP, on_hang_up)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: thread.ask_to_stop())
+    if thread.metrics_url is not None:
+        say(f"metrics are at {thread.metrics_url}")
+    say(f"listening at {', '.join(map(str, service.addresses))}; runs go to {service.output}")
     _notify_systemd()
     if log is not None:
+        handler = RotatingFileHandler(log, maxBytes=LOG_BYTES, backupCount=OLD_LOGS)
+        logging.basicConfig(level=logging.INFO, format=_FORMAT, handlers=[handler], force=True)
         with open(log, "ab") as file:
             os.write(sys.stdout.fileno(), b"\0")  # what `start` waits for
             for stream in (sys.stdout, sys.stderr):

@@ -34,7 +34,12 @@ def import_(traces: tuple[Path, ...], **given: Any) -> int:
     from collector.cli.destination import Request
 
     stem = traces[0].resolve().name.partition(".")[0] or "import"
-    imported = open_run(folder := import_traces(traces, Request(stem=stem, **given)))
+    folder = import_traces(traces, Request(stem=stem, **given))
+    if not folder.exists():
+        say(f"the run is on the host of {given['address']}.")
+        print(folder)
+        return 0
+    imported = open_run(folder)
     warn(imported.warnings)
     spans = imported.spans
     for what, counts in (("spans", spans), ("dumps", imported.dumps)):
@@ -66,7 +71,7 @@ def import_traces(paths: tuple[Path, ...], request: "Request") -> Path:
             with open_destination(request) as to:
                 made = to.folder if is_new else None
                 while ready := ready or list(itertools.islice(traces, 1)):
-                    send(ready.pop(0), to.socket, run=to.name, capture=to.capture)
+                    send(ready.pop(0), to.address, run=to.name, capture=to.capture)
     except BaseException:
         if made is not None:
             shutil.rmtree(made, ignore_errors=True)

@@ -21,7 +21,7 @@ from collector.cli import (
     top,
 )
 from collector.cli.output import say
-from collector.errors import CollectorError, InputError, NoServiceError
+from collector.errors import CollectorError, InputError, NoServiceError, RefusedError
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -73,7 +73,7 @@ def _status() -> int:
         return 2
     except CollectorError as error:
         say(str(error))
-        return 2 if isinstance(error, InputError | NoServiceError) else 3
+        return 2 if isinstance(error, InputError | NoServiceError | RefusedError) else 3
     except (click.Abort, KeyboardInterrupt):
         return 130
     except BrokenPipeError:  # `| head` has seen enough

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
+
+from collector.protocol.units import seconds
 
 Command = Callable[..., Any]
 
@@ -15,16 +16,19 @@ PATH = click.Path(path_type=Path, readable=False)
 
 address = click.option(
     "--address",
-    metavar="unix:PATH",
+    metavar="ADDRESS",
     help="The service. Default: $COLLECTOR_ADDRESS, else a private socket of this user.",
 )
 any_address = click.option(
     "--address",
-    metavar="unix:PATH",
+    metavar="ADDRESS",
     help="The service. Default: $COLLECTOR_ADDRESS, else all of this user's on this host.",
 )
 config = click.option(
     "--config", type=PATH, metavar="FILE", help="A TOML file of settings and nodes."
+)
+cluster = click.option(
+    "--cluster", metavar="ADDRESS", help="Work on this Dask scheduler's cluster, or a `local` one."
 )
 output_format = click.option(
     "--format", "output_format", type=click.Choice(["text", "csv", "json"]), default="text"
@@ -37,11 +41,9 @@ class Duration(click.ParamType):  # type: ignore[type-arg]
     name = "duration"
 
     def convert(self, value: Any, param: Any, ctx: Any) -> float:
-        units = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600}
-        match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+) *([a-z]*)", str(value).strip())
-        if match is None or match[2] not in units:
+        if (length := seconds(value)) is None:
             self.fail(f"{value!r} is not a length of time. Write it as 500ms, 30s or 10m.")
-        return float(match[1]) * units[match[2]]
+        return length
 
 
 class Amount(click.ParamType):  # type: ignore[type-arg]
@@ -82,6 +84,7 @@ _CAPTURE: dict[str, dict[str, Any]] = {
     },
     "find_nan": {"is_flag": True, "default": None, "help": "Name what makes the first NaN or Inf."},
     "level": {"metavar": "op|module|step", "help": "Where those two look. Default: op."},
+    "keep_last": {"type": Duration(), "help": "Fold detail older than this into statistics."},
     "hang_timeout": {"type": Duration(), "help": "Report a job that makes no progress this long."},
 }
 
@@ -104,7 +107,20 @@ def _grouped(keyword: str, options: dict[str, dict[str, Any]]) -> Callable[[Comm
 
 
 capture = _grouped("capture", _CAPTURE)
-capture_now = _grouped("capture", {k: v for k, v in _CAPTURE.items() if k != "paused"})
+capture_now = _grouped(
+    "capture", {k: v for k, v in _CAPTURE.items() if k not in ("paused", "keep_last")}
+)
+
+
+network = _grouped(
+    "network",
+    {
+        "token_file": {"metavar": "FILE", "help": "What TCP clients must know."},
+        "tls_cert": {"metavar": "FILE", "help": "The certificate for tls: addresses, in PEM."},
+        "tls_key": {"metavar": "FILE", "help": "Its key, unless that is in the same file."},
+        "metrics": {"metavar": "[HOST:]PORT", "help": "Serve Prometheus metrics here."},
+    },
+)
 
 
 def destination(command: Command) -> Command:
@@ -113,7 +129,7 @@ def destination(command: Command) -> Command:
         config,
         click.option("--append", is_flag=True, help="Add to a run that exists."),
         click.option("--name", help="The run's name."),
-        click.option("--address", metavar="unix:PATH", help="Record through a running service."),
+        click.option("--address", metavar="ADDRESS", help="Record through a running service."),
         click.option(
             "-o",
             "--output",

@@ -19,7 +19,11 @@ def main() -> None:
     }
     try:
         with open_destination(Request(stem="profile", capture=given["capture"], **paths)) as to:
-            ready = {"socket": to.socket, "name": to.name, "folder": str(to.folder.absolute())}
+            ready = {
+                "address": str(to.address),
+                "name": to.name,
+                "folder": str(to.folder.absolute()),
+            }
             print(json.dumps(ready), flush=True)
             sys.stdin.readline()
     except CollectorError as error:

@@ -26,12 +26,14 @@ if TYPE_CHECKING:
     "-o", "--output", type=options.PATH, metavar="FOLDER", help="Write each table to a file."
 )
 @options.narrowing
+@options.cluster
 @options.output_format
 def summary(
     sources: tuple[Path, ...],
     names: tuple[str, ...],
     output: Path | None,
     narrowing: dict[str, Any],
+    cluster: str | None,
     output_format: str,
 ) -> int:
     """Show where the time went in runs or traces.
@@ -51,7 +53,7 @@ def summary(
         if len(names) > 1:
             raise InputError("CSV holds one table. Choose one, or write them all with -o FOLDER.")
         names = names or ("op_statistic",)
-    with open_sources(sources, narrowing) as dataset:
+    with open_sources(sources, narrowing, cluster) as dataset:
         if names or output is not None:
             return _tables(dataset, names or tuple(ASSEMBLERS), output, output_format)
         return _overview(dataset, output_format)

@@ -66,7 +66,7 @@ def run(command: tuple[str, ...], **given: Any) -> int:
         job.restore_interrupts()
         if status < 0:
             say(f"the job was ended by {signal.strsignal(-status)} (signal {-status}).")
-        _print_summary(destination.folder)
+        _print_summary(destination)
     except (CollectorError, OSError) as error:
         if status is None and isinstance(error, InputError):
             raise
@@ -91,7 +91,7 @@ def _environment(destination: "Destination") -> dict[str, str]:
         os.environ
         | launcher.environment()
         | {
-            ADDRESS_VARIABLE: f"unix:{destination.socket}",
+            ADDRESS_VARIABLE: str(destination.address),
             RUN_VARIABLE: destination.name,
             CAPTURE_VARIABLE: json.dumps(destination.capture),
         }
@@ -106,21 +106,30 @@ def _wait_until_stored(destination: "Destination", pid: int | None = None) -> No
     deadline = time.monotonic() + _SHARED_SERVICE_WAIT_S
     with contextlib.suppress(ServiceError):
         while time.monotonic() < deadline:
-            clients = command(destination.socket, Status())["clients"]
-            if not any(c["run"] == destination.name and pid in (None, c["pid"]) for c in clients):
+            clients = command(destination.address, Status(run=destination.name))["clients"]
+            if not any(
+                c["host"] == os.uname().nodename and pid in (None, c["pid"]) for c in clients
+            ):
                 return
             time.sleep(0.02)
 
 
-def _print_summary(folder: Path) -> None:
+def _print_summary(destination: "Destination") -> None:
     from collector.analysis import losses
     from collector.analysis.dataset import Dataset
     from collector.analysis.overview import overview
     from collector.analysis.text import DEFAULT_WIDTH, overview_text
-    from collector.store import layout
+    from collector.store import layout, seal
     from collector.store.reader import RunFolder
 
-    if not layout.part_folders(folder):
+    parts = layout.part_folders(folder := destination.folder)
+    if destination.address.is_remote and not parts:
+        say(f"the run is in {folder}, on the host of {destination.address}")
+        return
+    if os.environ.get("SLURM_JOB_ID") and "live" in map(seal.part_state, parts):
+        say(f"the run is in {folder}, and other tasks are still adding to it.")
+        return  # each of a thousand would read it all
+    if not parts:
         say(
             "the job recorded nothing. It must import torch, in a Python that heeds PYTHONPATH, "
             "or mark its work with collector.span(...)."

@@ -18,7 +18,10 @@ from collector.errors import InputError
     "-o", "--output", required=True, type=options.PATH, metavar="FILE", help="The HTML file."
 )
 @options.narrowing
-def report(sources: tuple[Path, ...], output: Path, narrowing: dict[str, Any]) -> int:
+@options.cluster
+def report(
+    sources: tuple[Path, ...], output: Path, narrowing: dict[str, Any], cluster: str | None
+) -> int:
     """Write findings, charts and tables to one HTML file that opens offline.
 
     \b
@@ -28,7 +31,7 @@ def report(sources: tuple[Path, ...], output: Path, narrowing: dict[str, Any]) -
     refuse_source(output, sources)
     if output.is_dir():
         raise InputError(f"{output} is a folder. Give a file's name, such as report.html.")
-    with open_sources(sources, narrowing) as dataset, whole_or_absent(output) as partial:
+    with open_sources(sources, narrowing, cluster) as dataset, whole_or_absent(output) as partial:
         from collector.report.content import gather
         from collector.report.page import render
 

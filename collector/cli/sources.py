@@ -20,19 +20,28 @@ sources_argument = click.argument("sources", nargs=-1, required=True, type=optio
 
 
 @contextlib.contextmanager
-def open_sources(sources: tuple[Path, ...], narrowing: Mapping[str, Any]) -> Iterator["Dataset"]:
-    """Run folders as they are, and traces through a run that lasts as long as the block."""
+def open_sources(
+    sources: tuple[Path, ...],
+    narrowing: Mapping[str, Any],
+    cluster: str | None = None,
+    *,
+    is_sent: bool = False,
+) -> Iterator["Dataset"]:
+    """Run folders as they are, and traces through a run that lasts as long as the block.
+
+    With `is_sent`, the dataset will go to a cluster that another has connected to.
+    """
     tune_process()
     from collector.analysis.dataset import Dataset
     from collector.store import layout
-    from collector.store.reader import RunFolder
+    from collector.store.reader import RunFolder, run_folders
 
     def is_run(path: Path) -> bool:
         signs = (layout.MANIFEST, f"*/{layout.MANIFEST}", f"{layout.PARTS}/*/{layout.PART_INFO}")
         return path.is_dir() and any(next(path.glob(sign), None) for sign in signs)
 
     selection = _selection(narrowing)
-    folders = [RunFolder(path) for path in sources if is_run(path)]
+    folders = [each for path in sources if is_run(path) for each in run_folders(path)]
     with contextlib.ExitStack() as stack:
         if traces := tuple(path for path in sources if not is_run(path)):
             from collector.cli.destination import Request
@@ -46,7 +55,13 @@ def open_sources(sources: tuple[Path, ...], narrowing: Mapping[str, Any]) -> Ite
                 is_temporary=True,
             )
             folders.append(RunFolder(import_traces(traces, request)))
+            if cluster is not None or is_sent:
+                folders[-1].load()  # its workers cannot see our temporary folder
         dataset = Dataset(folders, selection)
+        if cluster is not None:
+            from collector.analysis.cluster import cluster_runner
+
+            dataset.runner = stack.enter_context(cluster_runner(cluster))
         is_empty = narrowing and next(dataset.spans([], unfinished=True), None) is None
         if is_empty and not len(dataset.table("dumps")):
             flags = ", ".join(f"--{name}" for name in narrowing)

@@ -52,13 +52,13 @@ def top(address: str | None, interval: float, output_format: str) -> None:
 
 def _ask(address: str | None) -> Reports:
     from collector.client.connection import command
-    from collector.protocol.address import service_paths
+    from collector.protocol.address import service_addresses
     from collector.protocol.packets import Status
 
     reports, absent = [], []
-    for path in service_paths(address):
+    for each in service_addresses(address):
         try:
-            reports.append(command(path, Status(activity=True)))
+            reports.append(command(each, Status(activity=True)))
         except NoServiceError as error:
             absent.append(error)
     if not reports:

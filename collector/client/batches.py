@@ -86,6 +86,7 @@ def send_spans(recorder: Recorder, spans: Spans) -> None:
             total = recorder.batch_total + len(batch)
             if alone and writer.write(PACKETS, codec.encode(attrs.evolve(batch, total=total))):
                 recorder.batch_total = total
+                writer.count("spans_sent", len(batch))
             else:
                 writer.count("spans_dropped", len(batch))
 

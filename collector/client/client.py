@@ -17,7 +17,7 @@ from collector.client import identity
 from collector.client.span import Span, Step
 from collector.client.warn import warn_once
 from collector.errors import CollectorError, InputError, ServiceError
-from collector.protocol.address import ADDRESS_VARIABLE, socket_path
+from collector.protocol.address import ADDRESS_VARIABLE, Address, parse_address
 from collector.protocol.kinds import NONE
 
 if TYPE_CHECKING:
@@ -36,12 +36,12 @@ class Client:
     def __init__(
         self,
         *,
-        path: str | None = None,
+        address: Address | None = None,
         run: str | None = None,
         rank: int | None = None,
         on_full: Literal["drop", "block"] = "drop",
     ) -> None:
-        self._path = path  # None for the process-wide client, which looks it up at first use
+        self._address = address  # None for the process-wide client, which looks it up at first use
         self._run = run
         self._rank = rank
         self._on_full = on_full
@@ -245,14 +245,14 @@ class Client:
             return self._recorder
 
     def _start(self) -> None:
-        path = self._path or socket_path(None)
-        is_named = self._path is not None or bool(os.environ.get(ADDRESS_VARIABLE))
-        if not is_named and not os.path.exists(path):
+        address = self._address or parse_address(None)
+        is_named = self._address is not None or bool(os.environ.get(ADDRESS_VARIABLE))
+        if not is_named and not os.path.exists(address.place):
             return
         from collector.client.recorder import Recorder
 
         recorder = self._started = Recorder(
-            path,
+            address,
             run=self._run or identity.run_name(),
             rank=identity.rank() if self._rank is None else self._rank,
             on_full=self._on_full,
@@ -264,13 +264,13 @@ class Client:
                 self._recorder = recorder
 
         _say_goodbye_at_exit()
-        if self._path is None and identity.is_under_run():
+        if self._address is None and identity.is_under_run():
             recorder.stacks.report_crashes()
         recorder.start(activate)
-        if self._path is not None or recorder.link.lost_at is None:
+        if self._address is not None or recorder.link.lost_at is None:
             activate()  # the memory keeps what it can until the service answers
         if is_named and recorder.link.lost_at is not None and not recorder.link.is_refused:
-            warn_once(f"absent {path}", f"{recorder.link.failure} The job goes on.")
+            warn_once(f"absent {address}", f"{recorder.link.failure} The job goes on.")
 
     def _close(self, *, wait: bool) -> None:
         recorder, self._recorder, self._started, self._unopened = self._started, None, None, False
@@ -278,11 +278,11 @@ class Client:
             recorder.close(wait=wait)
 
     @contextlib.contextmanager
-    def _redirected(self, path: str, run: str) -> Iterator[None]:
+    def _redirected(self, address: Address, run: str) -> Iterator[None]:
         """Records elsewhere for the block, and then carries on as before."""
-        before = (self._path, self._run, self._recorder, self._started, self._unopened)
+        before = (self._address, self._run, self._recorder, self._started, self._unopened)
         pid = os.getpid()
-        self._path, self._run, self._recorder, self._started = path, run, None, None
+        self._address, self._run, self._recorder, self._started = address, run, None, None
         self._unopened = True
         try:
             self._open()
@@ -290,7 +290,7 @@ class Client:
         finally:
             self._close(wait=True)
             if pid == os.getpid():
-                self._path, self._run, self._recorder, self._started, self._unopened = before
+                self._address, self._run, self._recorder, self._started, self._unopened = before
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
@@ -319,7 +319,7 @@ def connect(
     if run is not None and not (isinstance(run, str) and 0 < len(run) <= 4096):
         raise InputError(f"run must be a name of 1 to 4,096 characters, not {run!r:.80}.")
     rank = None if rank is None else int(rank)
-    client = Client(path=socket_path(address), run=run, rank=rank, on_full=on_full)
+    client = Client(address=parse_address(address), run=run, rank=rank, on_full=on_full)
     client._open()
     return client
 
@@ -340,8 +340,7 @@ def _say_goodbye_at_exit() -> None:
     @functools.wraps(end_now)
     def _exit(status: int) -> NoReturn:
         for client in list(_clients):
-            if client._started is not None and client._started.link.shared:
-                client._started.link.leave()
+            client._close(wait=False)
         end_now(status)
 
     os._exit = _exit

@@ -4,46 +4,50 @@ import collections
 import contextlib
 import select
 import socket
+import time
 from collections.abc import Sequence
 from typing import Any, Self, TypeVar
 
-from collector.errors import NoServiceError, ProtocolError, ServiceError
+from collector.client.dialing import GREETING_TIMEOUT_S, dial, receive_some
+from collector.errors import BusyError, ProtocolError, RefusedError, ServiceError
 from collector.protocol import codec
-from collector.protocol.address import ShortPath, is_trusted
-from collector.protocol.packets import Packet, Refused, Report, Request
+from collector.protocol.address import Address
+from collector.protocol.network import read_token
+from collector.protocol.packets import (
+    Auth,
+    Clock,
+    ClockReply,
+    Packet,
+    Refused,
+    Reply,
+    Report,
+    Request,
+)
 
 P = TypeVar("P", bound=Packet)
 
 # A job may have restored SIGPIPE's default, and a dead service must not kill it.
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
-_CONNECT_TIMEOUT_S = 2.0
-
-
-class RefusedError(ServiceError):
-    """The service ended the connection and said why. Trying again will not help."""
+_RECEIVE_BYTES = 1 << 16  # more than a TLS record, so none is left half read where poll cannot see
+_CLOCK_SAMPLES = 8
 
 
 class Connection:
-    """Sends and receives packets. Every failure is a ServiceError."""
+    """Sends and receives packets. Every failure is a ServiceError, or InputError for a setting."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, address: Address) -> None:
+        self.address = address
         self._decoder = codec.Decoder()
         self._received: collections.deque[Packet] = collections.deque()
-        if not is_trusted(path):
-            raise ServiceError(f"the folder of {path} is open to other users. Remove it.")
-        self._socket = socket.socket(socket.AF_UNIX)
+        token = read_token() if address.is_remote else ""
+        self._socket = dial(address)
         try:
-            self._socket.settimeout(_CONNECT_TIMEOUT_S)
-            with ShortPath(path) as short:
-                self._socket.connect(short)
-            self._socket.settimeout(None)
-        except OSError as error:
-            self._socket.close()
-            raise NoServiceError(
-                f"no service answers at unix:{path} ({error.strerror or error}). "
-                "Start one with `collector start`, or check the address."
-            ) from None
+            if address.is_remote:
+                self.send(Auth(token=token))
+                self.expect(Reply, GREETING_TIMEOUT_S)
+        except BaseException:
+            self.close()
+            raise
 
     def __enter__(self) -> Self:
         return self
@@ -56,7 +60,7 @@ class Connection:
 
     def end_sending(self) -> None:
         with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_WR)
+            socket.socket.shutdown(self._socket, socket.SHUT_WR)  # under TLS, still able to read
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -69,7 +73,7 @@ class Connection:
                 ancillary = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)]
                 frame = frame[self._socket.sendmsg([frame], ancillary, _NO_SIGNAL) :]
             if frame:
-                self._socket.sendall(frame, _NO_SIGNAL)
+                self._socket.sendall(frame, 0 if self.address.scheme == "tls" else _NO_SIGNAL)
         except OSError:
             while self.receive(0):  # a refusal says more than a broken pipe
                 pass
@@ -88,17 +92,19 @@ class Connection:
             if not readable([self.fileno()], timeout_s):
                 return None
             try:
-                data = self._socket.recv(1 << 16)
+                if (data := receive_some(self._socket, _RECEIVE_BYTES)) is None:
+                    continue
                 self._received.extend(packet for packet, _ in self._decoder.feed(data))
             except OSError:
                 raise self._lost() from None
             except ProtocolError as error:
-                raise RefusedError(f"cannot talk to unix:{self.path}: {error}") from None
+                raise RefusedError(f"cannot talk to {self.address}: {error}") from None
             if not data:
                 raise self._lost()
         packet = self._received.popleft()
         if isinstance(packet, Refused):
-            raise RefusedError(f"the service at unix:{self.path} refused: {packet.reason}")
+            kind = BusyError if packet.retry else RefusedError
+            raise kind(f"the service at {self.address} refused: {packet.reason}")
         return packet
 
     def expect(self, wanted: type[P] | tuple[type[P], ...], timeout_s: float | None) -> P:
@@ -106,7 +112,18 @@ class Connection:
         while (packet := self.receive(timeout_s)) is not None:
             if isinstance(packet, wanted):
                 return packet
-        raise silence(self.path, timeout_s or 0)
+        raise silence(self.address, timeout_s or 0)
+
+    def measure_clock(self) -> int:
+        """What to add to this host's monotonic clock to get the service's time since the epoch."""
+        samples = []
+        for _ in range(_CLOCK_SAMPLES):
+            sent = time.monotonic_ns()
+            self.send(Clock())
+            theirs = self.expect(ClockReply, GREETING_TIMEOUT_S).time_ns
+            there_and_back = time.monotonic_ns() - sent
+            samples.append((there_and_back, theirs - sent - there_and_back // 2))
+        return min(samples)[1]  # the quickest is off by the least
 
     def wait_closed(self, timeout_s: float) -> None:
         """After a goodbye: the service hangs up once it has stored everything."""
@@ -115,19 +132,19 @@ class Connection:
                 pass
 
     def _lost(self) -> ServiceError:
-        return ServiceError(f"the service at unix:{self.path} closed the connection. See its log.")
+        return ServiceError(f"the service at {self.address} closed the connection. See its log.")
 
 
-def silence(path: str, timeout_s: float) -> ServiceError:
+def silence(address: Address, timeout_s: float) -> ServiceError:
     return ServiceError(
-        f"the service at unix:{path} did not answer in {timeout_s:g} s. "
+        f"the service at {address} did not answer in {timeout_s:g} s. "
         "It may be stopped or overloaded: look at its process and its log."
     )
 
 
-def command(path: str, request: Request, timeout_s: float | None = 10.0) -> dict[str, Any]:
+def command(address: Address, request: Request, timeout_s: float | None = 10.0) -> dict[str, Any]:
     """The body of the service's answer to `Status`, `Configure` or `Shutdown`."""
-    with Connection(path) as connection:
+    with Connection(address) as connection:
         connection.send(request)
         return connection.expect(Report, timeout_s).body
 

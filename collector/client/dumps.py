@@ -80,6 +80,7 @@ def send_dump(
             writer.count("dumps_dropped")
             return None
         # From here the service counts the dump: as dropped, if its bytes stop short.
+        writer.count("dumps_sent")
         for array in arrays.values():
             for chunk in _chunks(array.data):
                 prefix = codec.chunk_prefix(len(chunk), writer.rings[DUMPS].head)

@@ -43,7 +43,18 @@ def run_name() -> str:
 def _own_run_name() -> str:
     script = os.path.splitext(os.path.basename(sys.argv[0] if sys.argv else ""))[0]
     stem = script if script[:1].isalnum() else "python"
-    return f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    return slurm_run_name(stem) or f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+
+
+def slurm_job() -> str:
+    return os.environ.get("SLURM_JOB_ID", "")[:64]
+
+
+def slurm_run_name(stem: str) -> str | None:
+    """For one of the several tasks of an `srun`: a name that all of them arrive at."""
+    step = os.environ.get("SLURM_STEP_ID")
+    is_one_of_several = os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
+    return f"{stem}-{slurm_job()}.{step}" if slurm_job() and step and is_one_of_several else None
 
 
 def capture() -> dict[str, Any]:

@@ -7,24 +7,27 @@ import contextlib
 import itertools
 import os
 import queue
+import signal
 import threading
 import time
 from collections.abc import Callable
-from typing import NoReturn
 
 import attrs
 
-from collector.client.connection import Connection, RefusedError, readable, silence
+from collector.client import identity
+from collector.client.connection import Connection, readable, silence
 from collector.client.segment import Segment
+from collector.client.sender import INTERVAL_S, Sender
 from collector.client.warn import warn_once
-from collector.errors import ProtocolError, ServiceError
+from collector.errors import BusyError, InputError, ProtocolError, RefusedError, ServiceError
 from collector.protocol import codec
-from collector.protocol.drain import Drain
+from collector.protocol.address import Address
 from collector.protocol.packets import Ack, Goodbye, Hello, Packet, Reply, Request, Wake, Welcome
 
 WELCOME_TIMEOUT_S = 2.0  # how long a job's start waits for the capture options
 RETRY_S = 0.25
-SEND_INTERVAL_S = 0.025
+BUSY_RETRY_S = 2.0
+CUT_LINK_S = 30.0  # for this long, a request waits for a link that worked to come back
 _CLOSED = "the client is closed. Connect again."
 _WAKE = codec.encode(Wake())
 
@@ -39,13 +42,15 @@ class _Pending:
 class Link:
     """Connects, and reconnects for as long as the client lives."""
 
-    def __init__(self, path: str, hello: Hello, segment: Segment, stacks_fd: int | None) -> None:
+    def __init__(
+        self, address: Address, hello: Hello, segment: Segment, stacks_fd: int | None
+    ) -> None:
         self._stacks_fd = stacks_fd
-        self.path = path
+        self.address = address
         self.shared = False
         self.was_connected = False
         self.lost_at: float | None = None  # on the monotonic clock, while there is no service
-        self.said_goodbye = False
+        self.has_left = False  # and the service has all that was recorded
         self.is_refused = False
         self.failure = ServiceError(_CLOSED)
         self.stalled = False  # a request timed out, and the service has said nothing since
@@ -55,6 +60,8 @@ class Link:
         self._pending: dict[int, _Pending] = {}
         self._requests = itertools.count(1)
         self._leaving = False
+        self._patience_s = 0.0  # once leaving: how long the service may be silent
+        self._heard_at = 0.0
         self._settled = threading.Event()
         self._bell = os.pipe()
         os.set_blocking(self._bell[0], False)
@@ -96,23 +103,28 @@ class Link:
             answer = pending.answer.get(timeout=timeout_s)
         except queue.Empty:
             self.stalled = True
-            raise silence(self.path, timeout_s) from None
+            raise silence(self.address, timeout_s) from None
         finally:
             del self._pending[number]
         if isinstance(answer, ServiceError):
             raise ServiceError(str(answer))
         return answer
 
-    def close(self, timeout_s: float) -> None:
-        """Says goodbye, and waits for the service to store the rest."""
+    def close(self, patience_s: float) -> None:
+        """Says goodbye, and waits for as long as the service keeps storing the rest."""
+        self._patience_s, self._heard_at = patience_s, time.monotonic()
         self._leaving = True
         self._ring()
-        if self._thread is not None:
-            self._thread.join(timeout_s)
+        while self._thread is not None and self._thread.is_alive() and self._patience_left_s > 0:
+            self._thread.join(self._patience_left_s)
+
+    @property
+    def _patience_left_s(self) -> float:
+        return self._heard_at + self._patience_s - time.monotonic()
 
     def leave(self) -> None:
         """Says goodbye without waiting. With shared memory the service needs no more of us."""
-        self._leaving = self.said_goodbye = True
+        self._leaving = self.has_left = True
         if self._connection is not None:
             self._connection.nudge(codec.encode(Goodbye()))
 
@@ -130,87 +142,106 @@ class Link:
         with contextlib.suppress(OSError):
             os.write(self._bell[1], b"!")
 
-    def _sleep(self, fds: list[int], timeout_s: float | None) -> None:
+    def _sleep(self, fds: list[int], timeout_s: float | None) -> bool:
+        """Returns whether the job has rung."""
         readable([self._bell[0], *fds], timeout_s)
         with contextlib.suppress(OSError):
-            os.read(self._bell[0], 4096)
+            return bool(os.read(self._bell[0], 4096))
+        return False
 
     def _run(self, on_packet: Callable[[Packet], None]) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])  # TLS has no flag against it
         while True:
-            last_try = self._leaving
+            # A link may come back in a moment, but a local service that is gone stays so.
+            is_worth_retries = self.address.is_remote and self.was_connected
+            last_try = self._leaving and not (is_worth_retries and self._patience_left_s > 0)
             waiting = list(self._pending.values())
             try:
-                with Connection(self.path) as self._connection:
+                with Connection(self.address) as self._connection:
+                    sender = self._greet(self._connection, on_packet)
                     waiting = []  # they get another try, whatever happens to this connection
-                    self._serve(self._connection, on_packet)
-            except (RefusedError, ProtocolError) as error:
+                    self._exchange(self._connection, sender, on_packet)
+            except (RefusedError, ProtocolError, InputError) as error:
                 self.failure = ServiceError(str(error))
                 self._leaving = last_try = True
                 self.was_connected, self.is_refused = False, True
-                warn_once(f"refused {self.path}", f"{error} Nothing more is recorded.")
+                warn_once(f"refused {self.address}", f"{error} Nothing more is recorded.")
             except ServiceError as error:
                 self.failure = error
             except OSError as error:  # no descriptor is left, say
-                self.failure = ServiceError(f"cannot reach unix:{self.path}: {error}")
+                self.failure = ServiceError(f"cannot reach {self.address}: {error}")
             self._connection = None
             self.lost_at = self.lost_at or time.monotonic()
             self._settled.set()
-            done = last_try or self.said_goodbye
-            for pending in list(self._pending.values()) if done else waiting:
-                pending.answer.put(self.failure)
+            done = last_try or self.has_left
+            if done or not (is_worth_retries and time.monotonic() - self.lost_at < CUT_LINK_S):
+                for pending in list(self._pending.values()) if done else waiting:
+                    pending.answer.put(self.failure)
             if done:
                 return
-            self._sleep([], RETRY_S)
+            self._sleep([], BUSY_RETRY_S if isinstance(self.failure, BusyError) else RETRY_S)
 
-    def _serve(self, connection: Connection, on_packet: Callable[[Packet], None]) -> NoReturn:
-        segment = self._segment
-        fds = (
-            []
-            if segment.fd is None
-            else [fd for fd in (segment.fd, self._stacks_fd) if fd is not None]
-        )
-        hello = attrs.evolve(self._hello, memory=segment.geometry if fds else None)
-        connection.send(hello, fds)
+    def _greet(self, connection: Connection, on_packet: Callable[[Packet], None]) -> Sender | None:
+        """Returns None if the service reads the memory itself."""
+        segment, hello, fds = self._segment, self._hello, []
+        if self.address.is_remote:
+            offset_ns = connection.measure_clock()
+            behind_ns = offset_ns - identity.epoch_offset_ns()
+            hello = attrs.evolve(hello, epoch_offset_ns=offset_ns, clock_offset_ns=behind_ns)
+        elif segment.fd is not None:
+            fds = [fd for fd in (segment.fd, self._stacks_fd) if fd is not None]
+            hello = attrs.evolve(hello, memory=segment.geometry)
         self._hello = attrs.evolve(self._hello, reconnect=True)
+        connection.send(hello, fds)
         self.shared = bool(fds)  # until the service says otherwise
         while not isinstance(welcome := connection.receive(None), Welcome):
             if welcome is not None:
                 on_packet(welcome)
         self.shared = welcome.shared
-        drain = None
-        if not welcome.shared:
-            drain = Drain(segment.memory, segment.geometry, dict(welcome.cursors))
+        sender = None if self.shared else Sender(segment, dict(welcome.cursors), self._stacks_fd)
         self.was_connected, self.lost_at, self.stalled = True, None, False
         self.failure = ServiceError(_CLOSED)
         on_packet(welcome)
         self._settled.set()
+        return sender
+
+    def _exchange(
+        self, connection: Connection, sender: Sender | None, on_packet: Callable[[Packet], None]
+    ) -> None:
+        """Ends only by an error, which after a goodbye is the service's hanging up."""
 
         def listen(timeout_s: float | None) -> None:
             while (packet := connection.receive(timeout_s)) is not None:
                 self.stalled = False
-                if isinstance(packet, Ack) and drain is not None:
-                    drain.release(packet.channel, packet.seq)
+                if isinstance(packet, Ack) and sender is not None:
+                    sender.acknowledge(packet)
+                    self._heard_at = time.monotonic()
+                elif isinstance(packet, Goodbye):
+                    self.has_left = True
                 elif isinstance(packet, Reply):
                     if pending := self._pending.get(packet.request):
                         pending.answer.put(packet)
                 else:
                     on_packet(packet)
 
+        has_rung = True
         while True:
             # Taken before the memory is read, so that they follow all that came before them.
             leaving = self._leaving
             unsent = [p for p in list(self._pending.values()) if p.sent_on is not connection]
-            for packet, _ in drain.packets() if drain else ():
-                connection.send(packet)
-                listen(0)
+            if sender is not None and (has_rung or leaving or unsent or sender.is_due):
+                for packet in sender.packets(is_last=leaving):
+                    connection.send(packet)
+                    listen(0)
+                    while sender.is_ahead:
+                        readable([connection.fileno()], None)
+                        listen(0)
             for pending in unsent:
                 pending.sent_on = connection
                 connection.send(pending.packet)
             if leaving:
-                for packet, _ in drain.remains(time.monotonic_ns()) if drain else ():
-                    connection.send(packet)
                 connection.send(Goodbye())
-                self.said_goodbye = True
-                listen(None)  # until the service has stored the rest and hangs up
+                self.has_left |= self.shared
+                listen(None)
             listen(0)
-            self._sleep([connection.fileno()], SEND_INTERVAL_S if drain else None)
+            has_rung = self._sleep([connection.fileno()], INTERVAL_S if sender else None)

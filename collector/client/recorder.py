@@ -24,9 +24,10 @@ from collector.client.segment import Segment
 from collector.client.stacks import Stacks
 from collector.client.steps import Steps
 from collector.client.warn import warn_once
-from collector.client.writer import OnFull, Writer
+from collector.client.writer import BLOCK_WITHOUT_SERVICE_S, OnFull, Writer
 from collector.errors import InputError, ServiceError, suggest
 from collector.protocol import codec
+from collector.protocol.address import Address
 from collector.protocol.capture import CaptureOptions
 from collector.protocol.kinds import (
     DECIDED,
@@ -62,7 +63,7 @@ class Recorder:
     """Everything that belongs to one client id. A forked child gets a new one."""
 
     def __init__(
-        self, path: str, *, run: str, rank: int, on_full: OnFull, capture: Mapping[str, Any]
+        self, address: Address, *, run: str, rank: int, on_full: OnFull, capture: Mapping[str, Any]
     ) -> None:
         self.rank = rank
         self.segment = Segment()
@@ -74,12 +75,13 @@ class Recorder:
             rank=rank,
             command=shlex.join(sys.argv)[:512],
             epoch_offset_ns=identity.epoch_offset_ns(),
+            slurm_job=identity.slurm_job(),
             acks=True,
             capture=dict(capture),
         )
         self.stacks = Stacks()
         self.raised = (0, NONE, NONE)  # the latest exception's id, its innermost span and its step
-        self.link = Link(path, hello, self.segment, self.stacks.fd)
+        self.link = Link(address, hello, self.segment, self.stacks.fd)
         self.writer = Writer(self.segment, self.link, on_full)
         self.root = root_frame()
         self.current = contextvars.ContextVar("collector_span", default=self.root)
@@ -344,13 +346,15 @@ class Recorder:
         if link.shared and link.lost_at is None and (link.stalled or not wait):
             link.leave()
             return
-        link.close(CLOSE_TIMEOUT_S)
-        if not link.said_goodbye and (link.was_connected or self.writer.head or self.batch_total):
-            warn_once(
-                f"unsent {link.path}",
-                f"the service at unix:{link.path} is gone; "
-                "what was recorded since it last answered is lost.",
-            )
+        link.close(BLOCK_WITHOUT_SERVICE_S if self.writer.blocks else CLOSE_TIMEOUT_S)
+        if link.has_left or link.is_refused:
+            return
+        if link.was_connected:
+            text = "is gone; what was recorded since it last answered is lost."
+            warn_once(f"unsent {link.address}", f"the service at {link.address} {text}")
+        elif self.writer.head or self.batch_total:
+            text = "never answered, so nothing was recorded."
+            warn_once(f"absent {link.address}", f"the service at {link.address} {text}")
 
     def abandon(self) -> None:
         """In a forked child, where this recorder is the parent's."""

@@ -24,6 +24,7 @@ from collector.protocol.memory import (
     COUNTER_WORDS,
     LABELS,
     RECORD_BYTES,
+    SENT_WORDS,
     SPANS,
     Lane,
     tail_word,
@@ -39,6 +40,7 @@ OVERFLOW_NAME = "<too many names>"
 BLOCK_WITHOUT_SERVICE_S = 30.0  # long enough for a restart
 
 _SPAN_TAIL = tail_word(SPANS)
+_WORDS = COUNTER_WORDS | SENT_WORDS
 
 
 class Writer:
@@ -68,7 +70,7 @@ class Writer:
         self.blocks = False
 
     def count(self, counter: str, amount: int = 1) -> None:
-        self.words[COUNTER_WORDS[counter]] += amount
+        self.words[_WORDS[counter]] += amount
 
     def write_span(self, *fields: int) -> None:
         """Adds a finished span, given as the fields of a record before its stamp."""

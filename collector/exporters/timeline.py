@@ -14,7 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from collector.analysis import losses
-from collector.analysis.dataset import Columns, Dataset, grouped, pick
+from collector.analysis.columns import Columns, grouped, pick
+from collector.analysis.dataset import Dataset
 from collector.exporters.lanes import assign_lanes
 from collector.protocol.kinds import NONE
 from collector.protocol.packets import ROW_TABLES

@@ -7,15 +7,16 @@ from typing import Any
 import attrs
 import numpy as np
 
+from collector.client import identity
 from collector.client.connection import Connection
 from collector.errors import ServiceError
 from collector.importers.ascend_dumps import dump_packets
 from collector.importers.trace import Trace, nearest
+from collector.protocol.address import Address
 from collector.protocol.capture import CaptureOptions
 from collector.protocol.kinds import ENCLOSING_KINDS, IN_RANGE, NONE
 from collector.protocol.packets import (
     Attributes,
-    Counts,
     Flush,
     Flushed,
     Goodbye,
@@ -37,15 +38,16 @@ _BATCH_TEXTS = 128
 _PATIENCE_S = 120.0
 
 
-def send(trace: Trace, path: str, *, run: str, capture: Mapping[str, Any]) -> Counts:
+def send(trace: Trace, address: Address, *, run: str, capture: Mapping[str, Any]) -> None:
     """Returns once the trace is on disk. Raises ServiceError."""
-    with Connection(path) as connection:
+    with Connection(address) as connection:
         connection.send(
             Hello(
                 client=int.from_bytes(os.urandom(8)) >> 1,
                 run=run,
                 rank=trace.rank or 0,
                 command=trace.path.name,
+                slurm_job=identity.slurm_job(),
                 imported=True,
                 capture=dict(capture),
             )
@@ -64,7 +66,8 @@ def send(trace: Trace, path: str, *, run: str, capture: Mapping[str, Any]) -> Co
             raise ServiceError(f"the run could not be synced: {flushed.error}. Check the disk.")
         connection.send(Goodbye())
         connection.wait_closed(_PATIENCE_S)
-    return flushed.spans
+    if address.is_remote and flushed.spans.dropped:  # here the run may not be there to tell
+        raise ServiceError(f"{address} dropped {flushed.spans.dropped:,} spans. See its log.")
 
 
 def _packets(trace: Trace, options: CaptureOptions) -> Iterator[Packet]:

@@ -3,6 +3,7 @@
 import glob
 import os
 import stat
+from typing import NamedTuple
 
 from collector.errors import InputError
 
@@ -10,31 +11,59 @@ ADDRESS_VARIABLE = "COLLECTOR_ADDRESS"
 MAX_PATH_BYTES = 103  # sockaddr_un on macOS; Linux has four more
 
 
-def socket_path(address: str | None) -> str:
-    """The absolute path of the socket at `address`, or at the default address."""
-    address = address or os.environ.get(ADDRESS_VARIABLE)
-    if not address:
-        return os.path.join(_private_folder(), "collector.sock")
-    scheme, _, path = address.partition(":")
-    if scheme == "tcp":
-        raise InputError(f"cannot use {address!r}: TCP is not supported yet. Use unix:PATH.")
-    if scheme != "unix" or not path or "\0" in path:
-        example = address if "/" in address and scheme != "unix" else "/tmp/collector.sock"
-        raise InputError(f"{address!r} is not an address. Write it as unix:{example}")
-    return os.path.abspath(os.path.expanduser(path))
+class Address(NamedTuple):
+    scheme: str  # unix, tcp or tls
+    place: str  # an absolute path, or a host
+    port: int = 0
+
+    @property
+    def is_remote(self) -> bool:
+        return self.scheme != "unix"
+
+    def __str__(self) -> str:
+        if not self.is_remote:
+            return f"unix:{self.place}"
+        return f"{self.scheme}:{f'[{self.place}]' if ':' in self.place else self.place}:{self.port}"
 
 
-def private_service_path() -> str:
+def parse_address(text: str | None) -> Address:
+    """With None, the default address. Raises InputError."""
+    text = text or os.environ.get(ADDRESS_VARIABLE)
+    if not text:
+        return Address("unix", os.path.join(_private_folder(), "collector.sock"))
+    scheme, _, rest = text.partition(":")
+    if scheme in ("tcp", "tls"):
+        return Address(scheme, *host_and_port(rest.removeprefix("//"), f"{scheme}:"))
+    if scheme != "unix" or not rest or "\0" in rest:
+        example = (
+            f"unix:{text}" if "/" in text and scheme != "unix" else "unix:PATH or tcp:HOST:PORT"
+        )
+        raise InputError(f"{text!r} is not an address. Write it as {example}")
+    return Address("unix", os.path.abspath(os.path.expanduser(rest)))
+
+
+def host_and_port(text: str, prefix: str = "") -> tuple[str, int]:
+    """With no host, it is the loopback interface."""
+    host, _, port = text.rpartition(":")
+    host = host.removeprefix("[").removesuffix("]") or "127.0.0.1"
+    is_host = host.isprintable() and all(0 < len(part) < 64 for part in host.rstrip(".").split("."))
+    if not (is_host and port.isascii() and port.isdecimal() and int(port[:9]) < 1 << 16):
+        raise InputError(f"{prefix + text!r} is not an address. Write it as {prefix}HOST:PORT")
+    return host, int(port)
+
+
+def private_address() -> Address:
     """Where a service of this process's own listens, so that `collector capture` finds it."""
-    return os.path.join(_private_folder(), f"run-{os.getpid()}-{os.urandom(4).hex()}.sock")
+    name = f"run-{os.getpid()}-{os.urandom(4).hex()}.sock"
+    return Address("unix", os.path.join(_private_folder(), name))
 
 
-def service_paths(address: str | None) -> list[str]:
-    """The socket at `address`. With none, the default one and those of private services."""
-    if address or os.environ.get(ADDRESS_VARIABLE):
-        return [socket_path(address)]
-    pattern = os.path.join(glob.escape(_private_folder()), "run-*.sock")
-    return [socket_path(None), *sorted(glob.glob(pattern))]
+def service_addresses(text: str | None) -> list[Address]:
+    """That address. With none, the default one and those of private services."""
+    if text or os.environ.get(ADDRESS_VARIABLE):
+        return [parse_address(text)]
+    paths = glob.glob(os.path.join(glob.escape(_private_folder()), "run-*.sock"))
+    return [parse_address(None), *(Address("unix", path) for path in sorted(paths))]
 
 
 def is_trusted(path: str) -> bool:

@@ -10,10 +10,13 @@ import attrs
 
 from collector.errors import InputError, suggest
 from collector.protocol.kinds import KINDS
+from collector.protocol.units import seconds
 
 Intervals = tuple[tuple[int, int], ...]
 
 _LARGEST = 2**62
+_NOT_OF_THE_RULE = {"record", "kill", "device_kernels", "dump", "find_nan", "level"}
+_NOT_OF_THE_RULE |= {"hang_timeout", "keep_last"}
 
 
 @attrs.frozen(kw_only=True)
@@ -36,6 +39,7 @@ class CaptureOptions:
     find_nan: bool = False
     level: str = "op"
     hang_timeout: float | None = None
+    keep_last: float | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -57,10 +61,7 @@ class CaptureOptions:
     @property
     def selects_launches(self) -> bool:
         """Whether the launch rule can say no."""
-        return bool(
-            self.given().keys()
-            - {"record", "kill", "device_kernels", "dump", "find_nan", "level", "hang_timeout"}
-        )
+        return not _NOT_OF_THE_RULE.issuperset(self.given())
 
     @property
     def kinds(self) -> tuple[str, ...]:
@@ -141,10 +142,12 @@ def _count(option: str, value: object) -> int:
     return value
 
 
-def _seconds(option: str, value: Any) -> float:
-    if type(value) not in (int, float) or not 0.1 <= value <= 1e7:
-        raise InputError(f"{option} must be a number of seconds, 0.1 or more, not {value!r}.")
-    return float(value)
+def _seconds(option: str, value: object) -> float:
+    if (length := seconds(value)) is None or not 0.1 <= length <= 1e8:
+        raise InputError(
+            f"{option} must be 0.1 seconds or more, such as 30s or 10m, not {value!r}."
+        )
+    return length
 
 
 def _switch(option: str, value: object) -> bool:
@@ -198,6 +201,7 @@ _READERS: dict[str, Any] = {
     "dump": _one_of("stats", "tensors"),
     "find_nan": _switch,
     "hang_timeout": _seconds,
+    "keep_last": _seconds,
     "level": _one_of("op", "module", "step"),
     "device_kernels": _one_of("auto", "on", "off"),
 }

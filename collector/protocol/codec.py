@@ -93,7 +93,7 @@ def decode(body: Buffer, **overrides: int) -> Packet | None:
             body, unicode_errors="replace", max_array_len=MAX_ITEMS, max_map_len=MAX_ITEMS
         )
     except (ValueError, TypeError, msgpack.UnpackException) as error:
-        raise ProtocolError(f"a frame is not valid msgpack ({error!r:.200})") from None
+        raise ProtocolError(f"a frame is not valid msgpack ({type(error).__name__})") from None
     if not isinstance(fields, dict) or not isinstance(fields.get("type"), str):
         raise ProtocolError("a frame must hold a map with 'v' and 'type'")
     if fields.get("v") != VERSION:
@@ -122,23 +122,32 @@ class Decoder:
         """The size of the half frame that waits for its rest."""
         return len(self._buffer)
 
+    @property
+    def frame_bytes(self) -> int | None:
+        """The size of the next frame, once its length has come. Raises ProtocolError."""
+        return LENGTH.size + body_length(self._buffer) if len(self._buffer) >= LENGTH.size else None
+
+    def add(self, data: Buffer) -> None:
+        self._buffer += data
+
+    def take(self, size: int) -> Packet | None:
+        """The next frame, which must be whole. None if its type is unknown."""
+        with memoryview(self._buffer)[LENGTH.size : size] as body:
+            packet = decode(body)
+        del self._buffer[:size]
+        return packet
+
     def feed(self, data: Buffer) -> Iterator[tuple[Packet, int]]:
         """Each packet that `data` completes, with its frame's size.
 
         Raises ProtocolError at the first bad frame, after the packets before it.
         """
-        self._buffer += data
+        self.add(data)
         return self._packets()
 
     def _packets(self) -> Iterator[tuple[Packet, int]]:
-        while len(self._buffer) >= LENGTH.size:
-            size = LENGTH.size + body_length(self._buffer)
-            if len(self._buffer) < size:
-                return
-            with memoryview(self._buffer)[LENGTH.size : size] as body:
-                packet = decode(body)
-            del self._buffer[:size]
-            if packet is not None:
+        while (size := self.frame_bytes) is not None and size <= len(self._buffer):
+            if (packet := self.take(size)) is not None:
                 yield packet, size
 
 

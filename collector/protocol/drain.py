@@ -8,6 +8,7 @@ import bisect
 import mmap
 from collections.abc import Iterator, Mapping
 
+import attrs
 import msgpack
 import msgspec
 import numpy as np
@@ -25,6 +26,8 @@ from collector.protocol.memory import (
     PACKETS,
     RECORD_BYTES,
     RECORD_DTYPE,
+    REMAINS,
+    SENT_WORDS,
     SPANS,
     Lane,
     tail_word,
@@ -67,25 +70,36 @@ class Drain:
             yield from lane.spans()
         for lane, own in zip(self._lanes, heads, strict=True):
             yield from lane.packets(own)
-        totals = Totals(
-            **{
-                name: min(sum(lane.words[word] for lane in self._lanes), 2**62)
-                for name, word in COUNTER_WORDS.items()
-            }
-        )
+        totals = Totals(**self._sums(COUNTER_WORDS))
         if totals != self._totals:
             self._totals = totals
             yield totals, 0
 
     def remains(self, end_ns: int) -> Iterator[Sized]:
         """After `packets`, once the writer has ended: what it left half done."""
-        for lane in self._lanes:
-            yield from lane.remains(end_ns)
+        sent = self._sums(SENT_WORDS)
+        sent["spans_sent"] = min(sent["spans_sent"] + sum(n.spans_read for n in self._lanes), 2**62)
+        yield attrs.evolve(self._totals, **sent), 0
+        for index, lane in enumerate(self._lanes):
+            for seq, (spans, size) in enumerate(lane.remains(end_ns), 1):
+                yield (
+                    attrs.evolve(spans, channel=index * CHANNELS_PER_LANE + REMAINS, seq=seq),
+                    size,
+                )
 
-    def open_spans(self, now_ns: int) -> Spans:
+    def _sums(self, words: Mapping[str, int]) -> dict[str, int]:
+        return {
+            name: min(sum(lane.words[word] for lane in self._lanes), 2**62)
+            for name, word in words.items()
+        }
+
+    def waiting_bytes(self) -> int:
+        """About how much the next packet may take."""
+        return min(sum(lane.waiting_bytes() for lane in self._lanes), BATCH_BYTES)
+
+    def open_records(self) -> bytes:
         """While the writer runs, a slot may be read as it changes. When it is stuck, none does."""
-        records = np.concatenate([lane.open_records() for lane in self._lanes])
-        return _unfinished(records, now_ns)
+        return b"".join(lane.open_records().tobytes() for lane in self._lanes)
 
     def buffer_use(self) -> float:
         """The share of the fullest ring that is taken."""
@@ -113,6 +127,10 @@ class _LaneReader:
                 raise ProtocolError("a cursor in shared memory is damaged")
             self._positions[region] = lane.words[tail_word(region)] = position
 
+    @property
+    def spans_read(self) -> int:
+        return self._positions[SPANS]
+
     def heads(self) -> dict[int, int]:
         return {region: self._head(region) for region in (ATTRIBUTES, PACKETS, DUMPS)}
 
@@ -134,7 +152,7 @@ class _LaneReader:
                     raise ProtocolError(f"{type(packet).__name__} does not belong in a ring")
                 yield packet, size
 
-    def remains(self, end_ns: int) -> Iterator[Sized]:
+    def remains(self, end_ns: int) -> Iterator[tuple[Spans, int]]:
         # A thread killed in mid-write leaves a hole, with other threads' records behind it.
         position, slots = self._positions[SPANS], len(self._records)
         written = self._records[: position + BATCH_SPANS]  # reading further would allocate pages
@@ -148,6 +166,10 @@ class _LaneReader:
             # A span is written as finished just before its open slot is cleared.
             records = records[~np.isin(records["id"], written["id"][stamps != 0])]
             yield _unfinished(records, end_ns), records.nbytes
+
+    def waiting_bytes(self) -> int:
+        streams = sum(ring.head - self._positions[region] for region, ring in self._rings.items())
+        return max(streams, 0) + self._ready_spans() * RECORD_BYTES
 
     def use(self) -> float:
         slots = len(self._records)
@@ -242,6 +264,12 @@ class _LaneReader:
             body = ring.read(position + codec.LENGTH.size, length)
             if (packet := codec.decode(body, channel=channel, seq=end)) is not None:
                 yield packet, end - position
+
+
+def open_spans(records: bytes, now_ns: int) -> Spans:
+    """From `Drain.open_records`, in the order they started."""
+    whole = np.frombuffer(records, RECORD_DTYPE, len(records) // RECORD_BYTES)
+    return _unfinished(whole.copy(), now_ns)
 
 
 def _unfinished(records: Column, end_ns: int) -> Spans:

@@ -48,6 +48,7 @@ FLAG_SHIFT = 24
 
 # A lane's regions that have cursors. Each cursor has a cache line to itself.
 LABELS, SPANS, ATTRIBUTES, PACKETS, DUMPS = range(5)
+REMAINS = 5  # no region: the channel of what a writer left half done
 CHANNELS_PER_LANE = 8
 
 
@@ -68,6 +69,8 @@ COUNTER_WORDS = {
     "attributes_dropped": 132,
     "rows_dropped": 133,
 }
+# The same for what did enter the rings of packets and of dumps.
+SENT_WORDS = {"spans_sent": 134, "dumps_sent": 135}
 
 
 def _sizes(geometry: Geometry) -> list[int]:

@@ -75,6 +75,8 @@ class Hello(Packet):
     rank: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 0
     command: Text = ""
     epoch_offset_ns: Annotated[int, Meta(ge=-(2**62), le=2**62)] = 0
+    clock_offset_ns: Annotated[int, Meta(ge=-(2**62), le=2**62)] = 0  # a part of the above
+    slurm_job: Text = ""
     imported: bool = False
     reconnect: bool = False
     acks: bool = False
@@ -93,9 +95,10 @@ class Welcome(Packet):
 
 @attrs.frozen(kw_only=True)
 class Refused(Packet):
-    """The service's last word on a connection that it ends."""
+    """The service's last word on a connection that it ends. With `retry`, a later one may do."""
 
     reason: str
+    retry: bool = False
 
 
 @attrs.frozen(kw_only=True)
@@ -265,7 +268,10 @@ class DumpChunk(Numbered):
 
 @attrs.frozen(kw_only=True)
 class Totals(Packet):
-    """Running totals of what the client recorded but did not send."""
+    """Running totals of what the client recorded but did not send.
+
+    At its end it may also say how much it did send. What the service lacks of that was dropped.
+    """
 
     spans_filtered: Count = 0
     spans_dropped: Count = 0
@@ -273,6 +279,8 @@ class Totals(Packet):
     dumps_dropped: Count = 0
     attributes_dropped: Count = 0
     rows_dropped: Count = 0
+    spans_sent: Count = 0
+    dumps_sent: Count = 0
 
 
 @attrs.frozen(kw_only=True)
@@ -334,23 +342,38 @@ class Fault(Numbered):
     memory: tuple[Memory, ...] = ()  # copies of arguments and workspaces, where they can be had
 
 
+@attrs.frozen(kw_only=True)
+class Glimpse(Packet):
+    """What the service would read for itself, if it shared the client's memory."""
+
+    open: Annotated[bytes, Meta(max_length=1 << 15)] = b""  # the open spans' records
+    stacks: Annotated[str, Meta(max_length=1 << 18)] | None = None  # None: as before
+    buffer_use: Annotated[float, Meta(ge=0, le=1)] = 0.0
+
+
 @attrs.frozen(kw_only=True, eq=False)
 class Snapshot(Packet):
-    """From the service to its nodes, several times in each `hang_timeout`."""
+    """From the service to its nodes, several times in each `hang_timeout`.
+
+    Without shared memory it is what the client last told, `age_s` ago.
+    """
 
     open_spans: Spans | None
     stacks: str
+    age_s: float = 0.0
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False)
 class Ended(Packet):
     """From the service to its nodes: the process is gone without a goodbye.
 
     `status` is its exit status, minus the signal that ended it, or None if that is unknown.
+    Without shared memory no unfinished spans come before this, and `open_spans` are the last seen.
     """
 
     status: int | None
     stacks: str
+    open_spans: Spans | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -368,7 +391,7 @@ class Wake(Packet):
 
 @attrs.frozen(kw_only=True)
 class Goodbye(Packet):
-    """The client has sent everything. The service closes the connection once it is stored."""
+    """The client has sent everything. Once it is stored, the service says the same and hangs up."""
 
 
 @attrs.frozen(kw_only=True)
@@ -383,6 +406,23 @@ class Reply(Packet):
     """The answer to a `Request`. As itself, it says that no node answered."""
 
     request: Count = 0
+
+
+@attrs.frozen(kw_only=True)
+class Auth(Request):
+    """The first packet over TCP, for a service that has a token."""
+
+    token: str = attrs.field(default="", repr=False)
+
+
+@attrs.frozen(kw_only=True)
+class Clock(Request):
+    """Before `Hello`: asks for the service's time."""
+
+
+@attrs.frozen(kw_only=True)
+class ClockReply(Reply):
+    time_ns: int
 
 
 @attrs.frozen(kw_only=True)
@@ -476,9 +516,18 @@ class Capture(Request):
 
 @attrs.frozen(kw_only=True)
 class Status(Request):
-    """Asks for a snapshot of the service; with `activity`, also of what its clients are doing."""
+    """Asks for a snapshot of the service; with `activity`, also of what its clients are doing.
+
+    With `run`, it has only that run's clients, and says whether the run exists.
+    """
 
     activity: bool = False
+    run: Text | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Reload(Request):
+    """Asks the service to read its configuration again."""
 
 
 @attrs.frozen(kw_only=True)
@@ -494,6 +543,9 @@ class Report(Reply):
 
 
 PACKET_TYPES: dict[str, type[Packet]] = {
+    "auth": Auth,
+    "clock": Clock,
+    "clock_reply": ClockReply,
     "hello": Hello,
     "welcome": Welcome,
     "refused": Refused,
@@ -510,6 +562,7 @@ PACKET_TYPES: dict[str, type[Packet]] = {
     "raised": Raised,
     "layout": Layout,
     "fault": Fault,
+    "glimpse": Glimpse,
     "ack": Ack,
     "wake": Wake,
     "goodbye": Goodbye,
@@ -526,6 +579,7 @@ PACKET_TYPES: dict[str, type[Packet]] = {
     "configure": Configure,
     "capture": Capture,
     "status": Status,
+    "reload": Reload,
     "shutdown": Shutdown,
     "report": Report,
 }

@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.analysis.dataset import Labels
+from collector.analysis.labels import Labels
 from collector.printable import printable
 
 MAX_BARS = 8000

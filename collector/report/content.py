@@ -7,7 +7,8 @@ import attrs
 import pyarrow as pa
 
 from collector.analysis import losses, pooled, step_time
-from collector.analysis.dataset import Columns, Dataset
+from collector.analysis.columns import Columns
+from collector.analysis.dataset import Dataset
 from collector.analysis.faults import Report, fault_reports
 from collector.analysis.nans import Finding, findings
 from collector.analysis.overview import has_described_ranges
@@ -45,11 +46,11 @@ class Content:
 
 
 def gather(dataset: Dataset) -> Content:
-    steps = dataset.once(step_lengths)
+    steps = step_lengths(dataset)
     charts: dict[str, Any] = {
         "times": step_time.step_times,
-        "flames": flames,
-        "timelines": timelines,
+        "flames": lambda dataset: dataset.apply(functools.partial(flames, steps)),
+        "timelines": lambda dataset: dataset.apply(functools.partial(timelines, steps)),
         "faults": fault_reports,
         "nans": lambda dataset: findings(dataset)[0],
     }

@@ -6,9 +6,11 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from collector.analysis.dataset import Columns, Dataset, Labels
+from collector.analysis.columns import Columns
+from collector.analysis.dataset import Dataset
+from collector.analysis.labels import Labels
 from collector.analysis.sample import Sample, nearest_above, take_sample
-from collector.analysis.steps import across_ranks, step_lengths, warm_up
+from collector.analysis.steps import across_ranks, warm_up
 from collector.protocol.kinds import NONE
 from collector.report.bars import MAX_BARS, Bars, described
 
@@ -16,8 +18,8 @@ MAX_STEPS = 50
 MAX_DEPTH = 24  # what lies deeper counts for its ancestor
 
 
-def flames(dataset: Dataset) -> list[Bars]:
-    found, lengths = across_ranks(dataset.once(step_lengths))
+def flames(step_lengths: Columns, dataset: Dataset) -> list[Bars]:
+    found, lengths = across_ranks(step_lengths)
     steps = found[warm_up(found, lengths) :]
     sample = take_sample(dataset, steps, len(found), MAX_STEPS)
     views = [_flame(dataset.labels, sample, on_device=False)]

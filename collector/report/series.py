@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from collector.analysis.dataset import Columns, grouped, numbers, pick
+from collector.analysis.columns import Columns, grouped, numbers, pick
 from collector.analysis.step_time import StepTime, on_device_us
 from collector.protocol.kinds import NONE
 from collector.report.bars import shown

@@ -3,8 +3,9 @@
 import numpy as np
 
 from collector.analysis.cells import duration
-from collector.analysis.dataset import Columns, Dataset, grouped, joined, only, pick
-from collector.analysis.steps import across_ranks, step_lengths, warm_up
+from collector.analysis.columns import Columns, grouped, joined, only, pick
+from collector.analysis.dataset import Dataset
+from collector.analysis.steps import across_ranks, warm_up
 from collector.protocol.kinds import NONE
 from collector.report.bars import MAX_BARS, Bars, described, shown
 
@@ -14,8 +15,7 @@ MAX_TRACK_ROWS = 14
 _COLUMNS = ("start_ns", "duration_ns", "thread", "device", "stream")
 
 
-def timelines(dataset: Dataset) -> list[Bars]:
-    steps = dataset.once(step_lengths)
+def timelines(steps: Columns, dataset: Dataset) -> list[Bars]:
     found, lengths = across_ranks(steps)
     skipped = warm_up(found, lengths)
     ordered = found[skipped:][np.argsort(lengths[skipped:], kind="stable")].tolist()
@@ -87,10 +87,10 @@ def _timeline(dataset: Dataset, title: str) -> Bars:
 def _longest(dataset: Dataset) -> tuple[Columns, int]:
     """In the order of their starts, and how many there were in all."""
     names = ["label", "client", "rank", "unfinished", *_COLUMNS]
-    kept, count = joined(iter([]), names), 0
+    kept, count = joined([], names), 0
     for chunk in dataset.spans(_COLUMNS, unfinished=True):
         count += len(chunk["label"])
-        kept = joined(iter([kept, chunk]), names)
+        kept = joined([kept, chunk], names)
         kept = pick(kept, np.argsort(-kept["duration_ns"], kind="stable")[:MAX_BARS])
     return pick(kept, np.lexsort((-kept["duration_ns"], kept["start_ns"]))), count
 

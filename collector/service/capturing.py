@@ -42,7 +42,6 @@ class Capturing:
             nursery.cancel_scope.cancel()
 
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(peer.keep_sending)
             nursery.start_soon(wait)
             await peer.wait_for_end()
             nursery.cancel_scope.cancel()

@@ -11,7 +11,9 @@ from typing import Any
 import attrs
 
 from collector.errors import InputError, suggest
+from collector.protocol.address import host_and_port
 from collector.protocol.capture import CaptureOptions
+from collector.protocol.units import seconds
 from collector.service.loading import check_node, load_node
 from collector.service.node import Node
 from collector.store.budget import StoreLimits
@@ -24,11 +26,24 @@ _UNITS |= {"ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30, "ti": 1 << 40}
 
 
 @attrs.frozen(kw_only=True)
+class Network:
+    """Paths of files, and where metrics are served. Each is empty if it is not set."""
+
+    token_file: str = ""
+    tls_cert: str = ""
+    tls_key: str = ""
+    metrics: str = ""
+
+
+@attrs.frozen(kw_only=True)
 class Config:
     nodes: tuple[Node, ...]
     capture: CaptureOptions
     store: StoreLimits
+    network: Network
     node_timeout_s: float
+    greeting_timeout_s: float
+    max_clients: int
 
 
 def load_config(
@@ -36,8 +51,9 @@ def load_config(
     *,
     handlers: Sequence[Node] = (),
     capture: Mapping[str, Any] | None = None,
+    network: Mapping[str, str] | None = None,
 ) -> Config:
-    """The file's settings over the defaults, `capture` over the file's, and `handlers` in front.
+    """The file's settings over the defaults, the arguments over those, and `handlers` in front.
 
     A configured node is left out if `handlers` has one of its class. Raises InputError.
     """
@@ -47,7 +63,7 @@ def load_config(
     first = [check_node(node) for node in handlers]
     own = {} if path is None else _read(Path(path))
     try:
-        for section, value in _checked(own, ["capture", "store", "service", "node"], "").items():
+        for section, value in _checked(own, list(settings), "").items():
             if section == "node":
                 settings[section] = value
             elif not isinstance(value, dict):
@@ -56,15 +72,16 @@ def load_config(
                 settings[section] = value
             else:
                 settings[section] |= _checked(value, list(settings[section]), f" under [{section}]")
-        configured = _nodes(settings["node"], Path(path or ".").parent)
+        folder, service = Path(path or ".").parent, settings["service"]
+        configured = _nodes(settings["node"], folder)
         return Config(
             nodes=(*first, *(n for n in configured if not any(type(n) is type(f) for f in first))),
             capture=CaptureOptions.parse(CaptureOptions.parse(settings["capture"]).given() | given),
-            store=StoreLimits(
-                max_run_bytes=_size(settings["store"], "max-run-bytes", MIN_RUN_BYTES),
-                min_free_bytes=_size(settings["store"], "min-free-bytes", 0),
-            ),
-            node_timeout_s=_seconds(settings["service"], "node-timeout-s"),
+            store=_store(settings["store"]),
+            network=attrs.evolve(_network(settings["network"], folder), **network or {}),
+            node_timeout_s=_seconds(service, "node-timeout-s"),
+            greeting_timeout_s=_seconds(service, "greeting-timeout-s"),
+            max_clients=_count(service, "max-clients"),
         )
     except InputError as error:
         raise InputError(f"{path or packaged}: {error}") from None
@@ -107,6 +124,36 @@ def _nodes(entries: object, folder: Path) -> list[Node]:
     return nodes
 
 
+def _store(table: dict[str, Any]) -> StoreLimits:
+    age, size = "delete-after", "delete-above-bytes"
+    return StoreLimits(
+        max_run_bytes=_size(table, "max-run-bytes", MIN_RUN_BYTES),
+        min_free_bytes=_size(table, "min-free-bytes", 0),
+        delete_after_s=None if table[age] == "never" else _seconds(table, age),
+        delete_above_bytes=None if table[size] == "never" else _size(table, size, 1),
+    )
+
+
+def _network(table: dict[str, Any], folder: Path) -> Network:
+    texts = {}
+    for key, value in table.items():
+        if key == "metrics":
+            if value := str(value):
+                host_and_port(value)
+        elif not isinstance(value, str) or "\0" in value:
+            raise InputError(f"{key} must be a file's path, in quotes.")
+        elif value:
+            value = str(folder / os.path.expanduser(value))
+        texts[key.replace("-", "_")] = value
+    return Network(**texts)
+
+
+def _count(table: dict[str, Any], key: str) -> int:
+    if type(value := table[key]) is not int or value < 1:
+        raise InputError(f"{key} must be a whole number above 0, not {value!r}.")
+    return value
+
+
 def _size(table: dict[str, Any], key: str, least: int) -> int:
     value = table[key]
     match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) *([kmgt]i?|)b?", str(value).strip().lower())
@@ -118,7 +165,6 @@ def _size(table: dict[str, Any], key: str, least: int) -> int:
 
 
 def _seconds(table: dict[str, Any], key: str) -> float:
-    value = table[key]
-    if type(value) not in (int, float) or not value > 0:
-        raise InputError(f"{key} must be a number of seconds above 0, not {value!r}.")
-    return float(value)
+    if not (length := seconds(table[key])):
+        raise InputError(f'{key} must be seconds above 0, or such as "7d", not {table[key]!r}.')
+    return length

@@ -4,108 +4,120 @@ import collections
 import contextlib
 import logging
 import os
+import shutil
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import trio
 
-from collector.errors import InputError, ProtocolError
-from collector.protocol.capture import CaptureOptions
-from collector.protocol.packets import Capture, Configure, Hello, Refused, Report, Shutdown, Status
+from collector.errors import BusyError, InputError, ProtocolError
+from collector.protocol.address import Address
+from collector.protocol.packets import (
+    Capture,
+    Configure,
+    Hello,
+    Packet,
+    Refused,
+    Reload,
+    Report,
+    Shutdown,
+    Status,
+)
+from collector.service.access import Access, first_request, load_access
 from collector.service.activity import pool_hottest
-from collector.service.capturing import Capturing
+from collector.service.clients import Clients
 from collector.service.config import Config
-from collector.service.listener import Listener
+from collector.service.listener import Listener, listen
 from collector.service.peer import Peer
-from collector.service.queues import QueueTotal
 from collector.service.runs import Runs
-from collector.service.session import Session
 from collector.service.subscribers import Hub
+from collector.store.schema import COUNTERS
 
-GREETING_TIMEOUT_S = 30.0
-RECONNECT_WAIT_S = 10.0  # for a client's earlier connection to be stored
+MAX_GREETINGS = 2048  # at once; one more ends the oldest
+LOG_REPEAT_S = 10.0  # a client that keeps trying is logged no more often
 _ACCEPT_RETRY_S = 0.1
 
 _log = logging.getLogger("collector")
 
 
 class Service:
-    """Call `run` under trio, and the other methods from the same loop."""
+    """Call `run` under trio, and the other methods from the same loop.
+
+    `load` gives the configuration, now and at each reload. Raises InputError.
+    """
 
     def __init__(
-        self, paths: Sequence[str], output: Path, config: Config, *, single_run: str | None = None
+        self,
+        addresses: Sequence[Address],
+        output: Path,
+        load: Callable[[], Config],
+        *,
+        single_run: str | None = None,
     ) -> None:
-        self.paths = list(dict.fromkeys(paths))
+        self.addresses = list(dict.fromkeys(addresses))
         self.output = output.absolute()
         self.hub = Hub()
-        self._config = config
-        self._single_run = single_run
-        self._capture = config.capture
-        self._run_captures: dict[str, CaptureOptions] = {}
+        self._load = load
+        self.config, self._access = self._read_settings()
+        self._runs = Runs(self.output, single=single_run, config=self.config, hub=self.hub)
+        self.clients = Clients(self._runs)
         self._stopping = trio.Event()
         self._peers: set[Peer] = set()
+        self._greetings: dict[trio.CancelScope, None] = {}
         self._stoppers: list[tuple[Peer, int]] = []
-        self._sessions: dict[int, Session] = {}
-        self._capturing: list[Capturing] = []
-        self._queued = QueueTotal()
         self._counters: collections.Counter[str] = collections.Counter()
+        self._logged_at: dict[str, float] = {}
         self._started = time.monotonic()
-        self._runs: Runs
+
+    def _read_settings(self) -> tuple[Config, Access]:
+        config = self._load()
+        return config, load_access(config.network, self.addresses)
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         """Serves until `stop`, and returns once everything is on disk.
 
         Raises InputError or ServiceError if it cannot start, before calling `on_ready`.
         """
-        failure: InputError | None = None
         with contextlib.ExitStack() as stack:
-            listeners = [stack.enter_context(contextlib.closing(Listener(p))) for p in self.paths]
-            async with trio.open_nursery() as nursery:
-                self._runs = Runs(
-                    self.output,
-                    single=self._single_run,
-                    config=self._config,
-                    hub=self.hub,
-                    nursery=nursery,
-                )
-                if (failure := await trio.to_thread.run_sync(self._prepare)) is None:
-                    on_ready()
-                    await self._accept_until_stopped(listeners, nursery)
-        if failure is not None:
-            raise failure
+            listeners = [stack.enter_context(contextlib.closing(listen(a))) for a in self.addresses]
+            self.addresses = [listener.address for listener in listeners]
+            await trio.to_thread.run_sync(self._runs.prepare)
+            async with self._runs.running(), trio.open_nursery() as connections:
+                on_ready()
+                await self._accept_until_stopped(listeners, connections)
         for peer, request in self._stoppers:
-            peer.send(Report(request=request, body=self.status()))
+            async with peer.sending():
+                peer.send(Report(request=request, body=self.status()))
             await peer.close()
 
     def stop(self) -> None:
         self._stopping.set()
 
-    def _prepare(self) -> InputError | None:
+    async def reload(self) -> None:
+        """Raises InputError if the new configuration is wrong, and then keeps the old one."""
         try:
-            self._runs.prepare()
-            if not os.access(self.output, os.W_OK):
-                raise PermissionError(0, "Permission denied")
-        except OSError as error:
-            return InputError(
-                f"cannot write runs to {self.output}: {error.strerror}. Choose another folder."
-            )
+            self.config, self._access = await trio.to_thread.run_sync(self._read_settings)
         except InputError as error:
-            return error
-        return None
+            self._counters["failed_reloads"] += 1
+            _log.error("the old configuration stays: %r", str(error))
+            raise
+        self._runs.set_config(self.config)
+        await self.clients.set_defaults(self.config.capture)
+        self._counters["reloads"] += 1
+        _log.info("the configuration was reloaded")
 
     async def _accept_until_stopped(self, listeners: list[Listener], nursery: trio.Nursery) -> None:
         def accept_waiting(listener: Listener) -> bool:
             while True:
                 try:
-                    connection, _ = listener.socket.accept()
+                    peer = listener.accept()
                 except BlockingIOError:
                     return True
                 except OSError as error:
-                    _log.error("cannot accept a connection: %s", error)
+                    self._complain(f"cannot accept a connection: {error}. Check `ulimit -n`.")
                     return False
-                peer = Peer(trio.socket.from_stdlib_socket(connection))
                 self._peers.add(peer)
                 nursery.start_soon(self._connection, peer)
 
@@ -123,107 +135,101 @@ class Service:
         for listener in listeners:
             listener.stop_accepting()
             accept_waiting(listener)  # a short job may have come and gone already
+        self.clients.stop()
         for peer in self._peers:
             peer.stop_listening()
 
     async def _connection(self, peer: Peer) -> None:
         self._counters["connections"] += 1
         first = None
-        try:
-            with trio.move_on_after(GREETING_TIMEOUT_S):
-                first, _ = await peer.receive() or (None, 0)
-            if isinstance(first, Hello):
-                await self._client(peer, first)
-            elif isinstance(first, Status):
-                peer.send(Report(request=first.request, body=self.status(activity=first.activity)))
-            elif isinstance(first, Configure):
-                reached = await self.configure(first.capture, first.run)
-                peer.send(Report(request=first.request, body={"clients": reached}))
-            elif isinstance(first, Capture):
-                await self._capture_for(peer, first)
-            elif isinstance(first, Shutdown):
-                self._stoppers.append((peer, first.request))
-                self.stop()
-            elif first is not None:
-                raise ProtocolError("a client's first packet must be hello")
-        except (ProtocolError, InputError, OSError) as error:
-            self._counters["bad_connections"] += 1
-            _log.info("a connection was ended: %r", str(error))
-            peer.send(Refused(reason=f"{str(error).rstrip('.')}."))
-        except Exception:  # a fault of ours must still cost only this connection
-            self._counters["bad_connections"] += 1
-            _log.exception("a connection failed")
-            peer.send(Refused(reason="it failed on this connection. See its log."))
-        finally:
-            self._peers.remove(peer)
-            if not isinstance(first, Shutdown):
-                await peer.close()
+        async with peer.sending():
+            try:
+                if (first := await self._greet(peer)) is not None:
+                    await self._answer(peer, first)
+            except (ProtocolError, InputError, BusyError) as error:
+                self._refuse(peer, str(error), retry=isinstance(error, BusyError))
+            except OSError as error:  # a full disk, say
+                self._refuse(peer, f"it cannot open the run: {error.strerror}", retry=True)
+            except Exception:  # a fault of ours must still cost only this connection
+                _log.exception("a connection failed")
+                self._refuse(peer, "it failed on this connection. See its log", retry=False)
+        self._peers.remove(peer)
+        if isinstance(first, Shutdown):
+            self._stoppers.append((peer, first.request))
+        else:
+            await peer.close()
 
-    async def _client(self, peer: Peer, hello: Hello) -> None:
-        if not hello.run:
-            raise ProtocolError("a run's name cannot be empty")
-        capture = self._run_captures.get(self._single_run or hello.run) or CaptureOptions.parse(
-            {**self._capture.given(), **CaptureOptions.parse(hello.capture).given()}
-        )
-        with trio.move_on_after(RECONNECT_WAIT_S if hello.reconnect else 0):
-            while hello.client in self._sessions:
-                await self._sessions[hello.client].ended.wait()
-        if hello.client in self._sessions:
-            raise ProtocolError(f"the client id {hello.client} is in use; choose ids at random")
-        session = self._sessions[hello.client] = Session(peer, hello, capture, self._queued)
-        try:
-            async with self._runs.join(hello.run) as run:
-                active = [each for each in self._capturing if each.covers(run.context.name)]
-                await session.serve(run, active[0].options(capture) if active else capture)
-        finally:
-            del self._sessions[hello.client]
-            session.ended.set()
-            if session.run_name not in self._runs.open:
-                self._run_captures.pop(session.run_name, None)
+    async def _greet(self, peer: Peer) -> Packet | None:
+        if len(self._greetings) >= MAX_GREETINGS:
+            (oldest := next(iter(self._greetings))).cancel()
+            del self._greetings[oldest]
+        with trio.move_on_after(timeout_s := self.config.greeting_timeout_s) as scope:
+            self._greetings[scope] = None
+            try:
+                return await first_request(peer, self._access)
+            finally:
+                self._greetings.pop(scope, None)
+        raise BusyError(f"no greeting came in time. The limit is {timeout_s:g} s")
 
-    async def _capture_for(self, peer: Peer, request: Capture) -> None:
-        if any(each.covers(request.run) for each in self._capturing):
-            raise InputError("another capture is under way. Wait for it, or interrupt it.")
-        self._capturing.append(capturing := Capturing(request, lambda: [*self._sessions.values()]))
-        try:
-            await capturing.run(peer)
-        finally:
-            self._capturing.remove(capturing)
-            await capturing.end(peer)
+    async def _answer(self, peer: Peer, first: Packet) -> None:
+        if isinstance(first, Hello):
+            await self.clients.serve(peer, first)
+        elif isinstance(first, Status):
+            body = self.status(activity=first.activity, run=first.run)
+            peer.send(Report(request=first.request, body=body))
+        elif isinstance(first, Configure):
+            reached = await self.clients.configure(first.capture, first.run)
+            peer.send(Report(request=first.request, body={"clients": reached}))
+        elif isinstance(first, Capture):
+            await self.clients.capture_for(peer, first)
+        elif isinstance(first, Reload):
+            await self.reload()
+            peer.send(Report(request=first.request))
+        elif isinstance(first, Shutdown):
+            _log.info("stopping, as asked from %s", peer.name)
+            self.stop()
+        else:
+            raise ProtocolError("a client's first packet must be hello")
 
-    async def configure(self, options: Mapping[str, Any], run: str | None) -> list[dict[str, Any]]:
-        """Replaces the capture options of one open run, or of all runs. Returns who was reached."""
-        capture = CaptureOptions.parse(options)
-        if run is None:
-            self._capture = capture
-        for name in self._runs.open:
-            if run in (None, name):
-                self._run_captures[name] = capture
-        reached = [each for each in self._sessions.values() if run in (None, each.run_name)]
-        for session in reached:
-            session.capture = capture
-            await session.configure(capture)
-        return [session.describe() for session in reached]
+    def _refuse(self, peer: Peer, reason: str, *, retry: bool) -> None:
+        self._counters["bad_connections"] += 1
+        self._complain(f"refused a connection from {peer.name}: {reason!r}")
+        peer.send(Refused(reason=f"{reason.rstrip('.')}.", retry=retry))
 
-    def status(self, *, activity: bool = False) -> dict[str, Any]:
+    def _complain(self, text: str) -> None:
+        now = time.monotonic()
+        self._logged_at = {t: at for t, at in self._logged_at.items() if now - at < LOG_REPEAT_S}
+        if text not in self._logged_at and len(self._logged_at) < 100:
+            self._logged_at[text] = now
+            _log.warning("%s", text)
+
+    def status(self, *, activity: bool = False, run: str | None = None) -> dict[str, Any]:
         clients = [
             session.describe() | (session.activity() if activity else {})
-            for session in self._sessions.values()
+            for session in self.clients.sessions.values()
+            if run in (None, session.run_name)
         ]
-        return {
-            **({"hottest": pool_hottest(clients)} if activity else {}),
+        totals, free_bytes = self.clients.counters(), None
+        with contextlib.suppress(OSError):
+            free_bytes = shutil.disk_usage(self.output).free
+        counters = ("connections", "bad_connections", "reloads", "failed_reloads")
+        status = {
             "pid": os.getpid(),
-            "addresses": [f"unix:{path}" for path in self.paths],
+            "addresses": list(map(str, self.addresses)),
             "output": str(self.output),
+            "free_bytes": free_bytes,
             "uptime_s": round(time.monotonic() - self._started, 1),
-            "nodes": [type(node).__name__ for node in self._config.nodes],
-            "connections": self._counters["connections"],
-            "bad_connections": self._counters["bad_connections"],
+            "nodes": [type(node).__name__ for node in self.config.nodes],
+            **{name: self._counters[name] for name in counters},
             "node_failures": dict(self._runs.node_failures),
-            "queued_bytes": self._queued.size_bytes,
+            "events": dict(self.hub.counts),
+            "queued_bytes": self.clients.intake.size_bytes,
+            "totals": {name: min(totals[name], 2**63 - 1) for name in COUNTERS},
             "runs": [
-                {"name": name, "path": str(run.part.run), "size_bytes": run.part.budget.used_bytes}
-                for name, run in self._runs.open.items()
+                {"name": name, "path": str(own.part.run), "size_bytes": own.part.budget.used_bytes}
+                for name, own in self._runs.open.items()
             ],
             "clients": clients,
         }
+        status |= {"hottest": pool_hottest(clients)} if activity else {}
+        return status | ({} if run is None else {"run": self._runs.look_up(run)})

@@ -53,6 +53,7 @@ class Dispatcher:
         capture: CaptureOptions,
         send: Callable[[Packet], None],
         release: Callable[[int, int], None],
+        is_remote: bool,
     ) -> None:
         self.ledger = Ledger(record)
         self._run = run
@@ -66,6 +67,7 @@ class Dispatcher:
             command=record.command,
             epoch_offset_ns=record.epoch_offset_ns,
             imported=record.imported,
+            remote=is_remote,
         )
         self._context = Context(run.context, client, capture, self._reply)
         self._chain: Chain = run.new_chain()
@@ -77,18 +79,19 @@ class Dispatcher:
         self._counters_written = -COUNTER_INTERVAL_S
 
     async def open(self) -> None:
-        self.ledger.record.capture = json.dumps(self._context.capture.given())
+        self._adopt(self._context.capture)
         await self._chain.notify("client_opened", self._context)
-        await self._commit()
+        self._commit()
 
     async def close(self, state: str) -> None:
         await self._chain.notify("client_closed", self._context)
         self.ledger.close(state)
-        await self._commit(force=True)
+        if self._commit(force=True):
+            self._run.part.save_later(self.ledger.record)
 
-    async def write_counters(self) -> None:
+    def write_counters(self) -> None:
         """To be called at `counters_due`."""
-        await self._commit()
+        self._commit()
 
     @property
     def is_capture_done(self) -> bool | None:
@@ -99,6 +102,8 @@ class Dispatcher:
 
     async def dispatch(self, packet: Packet) -> None:
         """Raises ProtocolError if the packet makes no sense after the ones before it."""
+        if not isinstance(packet, Request):
+            await self._run.seal_if_due()  # first, or each waiting client would add to a full log
         if not isinstance(packet, Numbered):
             await self._route(packet)
             return
@@ -125,13 +130,17 @@ class Dispatcher:
         else:
             if isinstance(packet, Totals):
                 self.ledger.count_totals(packet)
+            elif isinstance(packet, Labels):  # each connection sends them all
+                packet = Labels(
+                    labels=tuple(n for n in packet.labels if n.id not in context.labels)
+                )
             outcome = await self._chain.handle(packet, context)
             if isinstance(outcome.last, Labels):
                 context.labels._add(outcome.last.labels)
             elif isinstance(outcome.last, Note) and not outcome.was_dropped:
                 self.warn(outcome.last.text)
             if not isinstance(packet, Snapshot) or context._rows or self._run.part.owes:
-                await self._commit(packet)
+                self._commit(packet)
 
     async def _spans(self, spans: Spans) -> None:
         self.ledger.count_gap(spans)
@@ -148,7 +157,7 @@ class Dispatcher:
         filtered = max(0, len(spans) - max(passed, stored))
         # What passed every node without being stored had no node to store it, or that node failed.
         self.ledger.count_spans(filtered=filtered, dropped=max(0, passed - stored))
-        await self._commit()
+        self._commit()
 
     async def _dump(self, packet: Dump | DumpChunk) -> None:
         ledger, context = self.ledger, self._context
@@ -158,7 +167,7 @@ class Dispatcher:
             return
         outcome = await self._chain.handle(packet, context)
         if self._appended("dumps"):
-            await self._commit(dump_channel=packet.channel)
+            self._commit(dump_channel=packet.channel)
             return
         if outcome.was_dropped:
             ledger.close_dump(packet.channel, "filtered")
@@ -169,25 +178,29 @@ class Dispatcher:
                 self._unlogged.add(packet.channel)
             if isinstance(packet, Dump) or packet.channel not in self._unlogged:
                 return
-        await self._commit()
+        self._commit()
 
     async def _flush(self, flush: Flush) -> None:
         await self._chain.handle(flush, self._context)
-        error = await self._commit(force=True) or await self._run.sync()
+        error = self._commit(force=True) or await self._run.sync()
         self._send(Flushed(request=flush.request, spans=self.ledger.record.spans, error=error))
 
     async def _request(self, request: Request) -> None:
         if isinstance(request, Configure):  # from the service itself, with checked options
-            self._context.capture = CaptureOptions.parse(request.capture)
-            self._context.is_capture_done = None
-            self.ledger.record.capture = json.dumps(request.capture)
+            self._adopt(CaptureOptions.parse(request.capture))
         else:
             self._unanswered = request.request
         await self._chain.handle(request, self._context)
         if self._unanswered is not None:
             self._reply(Reply(request=self._unanswered))
         if isinstance(request, Configure) or self._context._rows or self._context._published:
-            await self._commit()
+            self._commit()
+
+    def _adopt(self, capture: CaptureOptions) -> None:
+        self._context.capture, self._context.is_capture_done = capture, None
+        self.ledger.record.capture = json.dumps(capture.given())
+        if capture.keep_last is not None:
+            self._run.part.keep_s = capture.keep_last
 
     def _reply(self, packet: Packet) -> None:
         self._send(packet)
@@ -197,7 +210,7 @@ class Dispatcher:
     def _appended(self, table: str) -> int:
         return sum(len(batch) for name, batch in self._context._rows if name == table)
 
-    async def _commit(
+    def _commit(
         self, packet: Packet | None = None, *, force: bool = False, dump_channel: int | None = None
     ) -> str:
         """Stores what the nodes appended, or counts it as dropped. Returns what went wrong."""
@@ -230,7 +243,6 @@ class Dispatcher:
         if not rows or (force and self.counters_due < math.inf):
             problem = self._commit_counters(force)
         context._deliver()
-        await self._run.seal_if_due()
         return problem
 
     def _commit_counters(self, force: bool) -> str:

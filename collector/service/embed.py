@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from collector.errors import InputError, ServiceError, suggest
-from collector.protocol.address import socket_path
+from collector.protocol.address import parse_address
 from collector.protocol.kinds import KINDS
 from collector.service.hosts import Host, current_host, in_thread
 
@@ -26,7 +26,7 @@ class Server:
     """A running embedded service. `address` is where clients find it."""
 
     def __init__(self, thread: ServiceThread, host: Host) -> None:
-        self.address = f"unix:{thread.service.paths[0]}"
+        self.address = str(thread.service.addresses[0])
         self._thread = thread
         self._hub = thread.service.hub
         self._host = host
@@ -70,7 +70,7 @@ class Server:
 
         Returns the number of clients reached. Raises InputError for a wrong option.
         """
-        work = functools.partial(self._thread.service.configure, capture, run)
+        work = functools.partial(self._thread.service.clients.configure, capture, run)
         return len(await in_thread(self._host, lambda: self._thread.call(work), lambda: None))
 
 
@@ -122,8 +122,8 @@ async def serve(
     service cannot start.
     """
     host = current_host()
-    addresses = [listen] if isinstance(listen, str) else listen or ()
-    paths = [socket_path(address) for address in addresses] or [socket_path(None)]
+    given = [listen] if isinstance(listen, str) else listen or ()
+    addresses = [parse_address(each) for each in given] or [parse_address(None)]
     started: list[ServiceThread] = []
 
     def start() -> None:
@@ -132,8 +132,8 @@ async def serve(
         from collector.service.core import Service
         from collector.service.thread import ServiceThread
 
-        settings = load_config(config, handlers=handlers, capture=capture)
-        thread = ServiceThread(Service(paths, Path(output), settings))
+        load = functools.partial(load_config, config, handlers=handlers, capture=capture)
+        thread = ServiceThread(Service(addresses, Path(output), load))
         thread.start()
         started.append(thread)
 

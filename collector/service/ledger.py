@@ -57,12 +57,19 @@ class Ledger:
             self._span_totals[spans.channel] = max(seen, spans.total)
 
     def count_totals(self, totals: Totals) -> None:
-        for name, total in attrs.asdict(totals).items():
+        told = attrs.asdict(totals)
+        sent = {what: told.pop(f"{what}_sent") for what in ("spans", "dumps")}
+        for name, total in told.items():
             more = max(0, total - self._client_totals.get(name, 0))
             self._client_totals[name] = self._client_totals.get(name, 0) + more
             self._add(name, more)
             if name.startswith(("spans_", "dumps_")):
                 self._add(f"{name.partition('_')[0]}_recorded", more)
+        for what, total in sent.items():  # a service before this one may have died with some
+            unsent = sum(self._client_totals[f"{what}_{fate}"] for fate in ("filtered", "dropped"))
+            missing = max(0, total + unsent - getattr(self.record, f"{what}_recorded"))
+            self._add(f"{what}_recorded", missing)
+            self._add(f"{what}_dropped", missing)
 
     def open_dump(self, dump: Dump) -> None:
         self.close_dump(dump.channel, "dropped")  # its client gave up on it

@@ -1,20 +1,63 @@
-"""The Unix socket that the service listens on."""
+"""The sockets that the service listens on."""
 
 import contextlib
 import fcntl
+import ipaddress
 import os
 import socket
 import stat
+from typing import Any
 
 from collector.errors import InputError
-from collector.protocol.address import ShortPath, is_trusted
+from collector.protocol.address import Address, ShortPath, is_trusted
+from collector.service.local_peer import LocalPeer
+from collector.service.peer import Peer
+from collector.service.remote_peer import RemotePeer
 
 
-class Listener:
+class NetworkListener:
+    def __init__(self, address: Address) -> None:
+        family, place = _resolve(address)
+        try:
+            self.socket = socket.create_server(place, family=family, backlog=socket.SOMAXCONN)
+        except OSError as error:
+            raise InputError(
+                f"cannot listen on {address}: {os.strerror(error.errno or 0)}. "
+                "Choose a free port, on an address of this host."
+            ) from None
+        self.socket.setblocking(False)
+        self.address = address._replace(port=self.socket.getsockname()[1])
+
+    def accept(self) -> Peer:
+        connection, (host, *_) = self.socket.accept()
+        return RemotePeer(connection, host, wants_tls=self.address.scheme == "tls")
+
+    def stop_accepting(self) -> None:
+        """TCP has no such state: those that connect from now on are reset at `close`."""
+
+    def close(self) -> None:
+        self.socket.close()
+
+
+def is_loopback(address: Address) -> bool:
+    return ipaddress.ip_address(_resolve(address)[1][0]).is_loopback
+
+
+def _resolve(address: Address) -> tuple[socket.AddressFamily, Any]:
+    try:
+        found = socket.getaddrinfo(address.place, address.port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cannot find the host of {address}: {error}. Check its name.") from None
+    family, *_, place = min(found, key=lambda each: each[0] != socket.AF_INET)
+    return family, place
+
+
+class UnixListener:
     """A socket that only its owner can use. A lock settles who may replace a stale one."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self.path = path = address.place
         self._lock_path = f"{path}.lock"
         with contextlib.ExitStack() as undo:
             try:
@@ -39,6 +82,9 @@ class Listener:
                     "Choose a short path in a folder that you can write to."
                 ) from None
             undo.pop_all()
+
+    def accept(self) -> Peer:
+        return LocalPeer(self.socket.accept()[0])
 
     def stop_accepting(self) -> None:
         """New clients find no socket. Those that have connected can still be accepted."""
@@ -85,3 +131,11 @@ class Listener:
                 os.unlink(self.path)
                 return
         raise InputError(f"another program listens on {self.path}. Choose another address.")
+
+
+Listener = NetworkListener | UnixListener
+
+
+def listen(address: Address) -> Listener:
+    """Raises InputError."""
+    return NetworkListener(address) if address.is_remote else UnixListener(address)

@@ -1,6 +1,7 @@
 """The base of handler nodes, and the contexts through which they act."""
 
 import logging
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -51,7 +52,10 @@ class Node:
 
 @attrs.frozen(kw_only=True)
 class ClientInfo:
-    """Who a client is. Add `epoch_offset_ns` to its times to get times since the epoch."""
+    """Who a client is. Add `epoch_offset_ns` to its times to get times since the epoch.
+
+    A `remote` one came over TCP: never open a path that it names.
+    """
 
     id: int
     rank: int
@@ -60,6 +64,11 @@ class ClientInfo:
     command: str
     epoch_offset_ns: int
     imported: bool
+    remote: bool
+
+    def now_ns(self) -> int:
+        """The time on the client's clock."""
+        return time.time_ns() - self.epoch_offset_ns if self.remote else time.monotonic_ns()
 
 
 class RunContext:
@@ -86,7 +95,7 @@ class RunContext:
         if text not in self._warnings and len(self._warnings) < MAX_WARNINGS:
             self._warnings.add(text)
             self.append("warnings", {"text": [text]})
-            _log.info("run %r: %r", self.name, text)
+            _log.warning("run %r: %r", self.name, text)
 
     def create_file(self, names: Sequence[str], size_bytes: int) -> PendingFile:
         """A file of at most `size_bytes`. Any text is safe in `names`, its folders and its name.

@@ -3,9 +3,11 @@
 import collections
 import contextlib
 import logging
+import os
 import weakref
 from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import Any
 
 import trio
 
@@ -15,52 +17,76 @@ from collector.service.config import Config
 from collector.service.events import Event
 from collector.service.node import RunContext
 from collector.service.subscribers import Hub
-from collector.store import layout, seal
+from collector.store import layout, pruning, seal
 from collector.store.part import Part
 from collector.store.reader import RunFolder
 from collector.store.schema import ClientRecord
 
 MAX_SEALS = 2  # at once, in the whole service: each holds a log file in memory
+MAX_REMEMBERED_CLIENTS = 20_000
+TEND_INTERVAL_S = 2.0
+PRUNE_INTERVAL_S = 600.0
 
 _log = logging.getLogger("collector")
 
 
 class OpenRun:
+    """It keeps the nodes that it was opened with, which hold its state."""
+
     def __init__(self, name: str, part: Part, runs: "Runs") -> None:
         self.part = part
         self.context = RunContext(name, part, runs.hub)
         self.clients = 0
         self._runs = runs
+        self._nodes = runs.config.nodes
         self._seals: set[trio.Event] = set()
+        self._unsealed: set[int] = set()  # for want of room, say
+        self._records: dict[int, ClientRecord] = {}
+        self._has_read_records = False
+        self._reading = trio.Lock()
 
     def new_chain(self) -> Chain:
-        config = self._runs.config
-        return Chain(config.nodes, self.context, config.node_timeout_s, self._runs.node_failures)
+        timeout_s = self._runs.config.node_timeout_s
+        return Chain(self._nodes, self.context, timeout_s, self._runs.node_failures)
+
+    async def tend(self) -> None:
+        """Does what could not be done on a full disk, and shows other hosts that it is alive."""
+        self.part.save_records()
+        await self.seal_if_due()
+        if self._unsealed and not self.part.budget.refusal(self.part.budget.reserve_bytes // 8):
+            await self._runs.seal_slots.acquire()
+            self._start_seal(self._unsealed.pop())
+        await trio.to_thread.run_sync(self.part.show_life)
 
     async def seal_if_due(self) -> None:
         """Waits while the sealers are busy, which slows clients down rather than fill the disk."""
         if not self.part.should_rotate:
             return
         await self._runs.seal_slots.acquire()
-        try:
+        segment = None
+        with contextlib.suppress(OSError):  # the old log goes on, and says if it cannot
             # Another client may have rotated while this one waited.
             segment = self.part.rotate() if self.part.should_rotate else None
-        except OSError as error:
-            _log.error("cannot start a new log in %s: %s", self.part.folder, error)
-            segment = None
         if segment is None:
             self._runs.seal_slots.release()
             return
-        self._seals.add(done := trio.Event())
-        self._runs.nursery.start_soon(self._seal, segment, done)
+        done = self._start_seal(segment)
         if self.part.budget.refusal(MAX_SEALS * self.part.budget.reserve_bytes):
             await done.wait()  # near the limit, it is sealing that makes room
+
+    def _start_seal(self, segment: int) -> trio.Event:
+        """The caller has taken a slot."""
+        self._seals.add(done := trio.Event())
+        self._runs.nursery.start_soon(self._seal, segment, done)
+        return done
 
     async def _seal(self, segment: int, done: trio.Event) -> None:
         try:
             await trio.to_thread.run_sync(self.part.seal, segment)
         except Exception as error:  # the log stays, and is read and sealed later
             _log.error("cannot seal a log of %s: %s", self.part.folder, error)
+            if isinstance(error, OSError):
+                self._unsealed.add(segment)
         finally:
             self._runs.seal_slots.release()
             self._seals.remove(done)
@@ -75,8 +101,18 @@ class OpenRun:
         return ""
 
     async def earlier_record(self, client: int) -> ClientRecord | None:
-        records = await trio.to_thread.run_sync(lambda: RunFolder(self.part.run).clients)
-        return next((record for record in records if record.client == client), None)
+        """The folder is read once, however many ranks come back after a restart."""
+        async with self._reading:
+            if not self._has_read_records and client not in self._records:
+                stored = await trio.to_thread.run_sync(lambda: RunFolder(self.part.run).clients)
+                self._records = {record.client: record for record in stored} | self._records
+                self._has_read_records = True
+        return self._records.get(client)
+
+    def remember(self, record: ClientRecord) -> None:
+        if len(self._records) >= MAX_REMEMBERED_CLIENTS:
+            self._records, self._has_read_records = {}, False
+        self._records[record.client] = record
 
     async def close(self) -> None:
         await self.new_chain().notify("run_closed", self.context)
@@ -92,27 +128,38 @@ class OpenRun:
 class Runs:
     """Under `output`, a folder for each run's name; or with `single`, one run in `output`."""
 
-    def __init__(
-        self, output: Path, *, single: str | None, config: Config, hub: Hub, nursery: trio.Nursery
-    ) -> None:
+    def __init__(self, output: Path, *, single: str | None, config: Config, hub: Hub) -> None:
         self.output = output
         self.config = config
         self.hub = hub
-        self.nursery = nursery
+        self.nursery: trio.Nursery
         self.open: dict[str, OpenRun] = {}
         self.seal_slots = trio.Semaphore(MAX_SEALS)
         self.node_failures: collections.Counter[str] = collections.Counter()
         self._single = single
+        self._owner: str | None = None
         self._locks: weakref.WeakValueDictionary[str, trio.Lock] = weakref.WeakValueDictionary()
+        self._prune_now = trio.Event()
 
     def prepare(self) -> None:
-        """Makes the output folder, and recovers the runs of a service that was killed. Blocks."""
-        if self._single is not None:
-            layout.create_run(self.output, self._single)
-            folders = [self.output]
-        else:
-            self.output.mkdir(parents=True, exist_ok=True)
-            folders = [path.parent for path in self.output.glob(f"*/{layout.MANIFEST}")]
+        """Makes the output folder, and recovers the runs of a service that was killed. Blocks.
+
+        Raises InputError.
+        """
+        try:
+            if self._single is not None:
+                layout.create_run(self.output, self._single, os.environ.get("SLURM_JOB_ID"))
+                folders = [self.output]
+            else:
+                self.output.mkdir(parents=True, exist_ok=True)
+                self._owner = pruning.owner_of(self.output)
+                folders = [path.parent for path in self.output.glob(f"*/{layout.MANIFEST}")]
+            if not os.access(self.output, os.W_OK):
+                raise PermissionError(0, "Permission denied")
+        except OSError as error:
+            raise InputError(
+                f"cannot write runs to {self.output}: {error.strerror}. Choose another folder."
+            ) from None
         for folder in folders:
             try:
                 if seal.recover(folder):
@@ -121,12 +168,36 @@ class Runs:
                 _log.warning("cannot recover %s: %s", folder, error)
 
     @contextlib.asynccontextmanager
-    async def join(self, name: str) -> AsyncIterator[OpenRun]:
+    async def running(self) -> AsyncIterator[None]:
+        """Runs are joined only inside this block."""
+        async with trio.open_nursery() as self.nursery, trio.open_nursery() as chores:
+            chores.start_soon(self._keep_tending)
+            chores.start_soon(self._keep_pruning)
+            yield
+            chores.cancel_scope.cancel()
+
+    def set_config(self, config: Config) -> None:
+        self.config = config
+        for run in self.open.values():
+            run.part.budget.limits = config.store
+        self._prune_now.set()
+
+    def name_for(self, asked: str) -> str:
+        return asked if self._single is None else self._single
+
+    def look_up(self, name: str) -> dict[str, Any]:
+        folder, manifest = self._folder(name), None
+        with contextlib.suppress(InputError):
+            manifest = layout.read_manifest(folder)
+        job = manifest and manifest.get("slurm_job")
+        return {"path": str(folder), "exists": manifest is not None, "slurm_job": job}
+
+    @contextlib.asynccontextmanager
+    async def join(self, name: str, slurm_job: str) -> AsyncIterator[OpenRun]:
         """Raises OSError or InputError if the run's folder cannot be used."""
-        name = name if self._single is None else self._single
-        lock = self._locks.setdefault(name, trio.Lock())
+        lock = self._lock(name := self.name_for(name))
         async with lock:
-            run = self.open.get(name) or await self._open(name)
+            run = self.open.get(name) or await self._open(name, slurm_job)
             run.clients += 1
         try:
             yield run
@@ -138,12 +209,48 @@ class Runs:
                     del self.open[name]
                     _log.info("run %r closed", name)
                     self.hub.publish(Event(kind="run_closed", run=name, path=run.part.run))
+                    self._prune_now.set()
 
-    async def _open(self, name: str) -> OpenRun:
-        folder = self.output / layout.safe_name(name) if self._single is None else self.output
-        part = await trio.to_thread.run_sync(Part, folder, name, self.config.store)
-        run = self.open[name] = OpenRun(name, part, self)
-        _log.info("run %r opened in %s", name, part.folder)
+    def _lock(self, name: str) -> trio.Lock:
+        """Held while a run is opened, tended, closed or deleted."""
+        return self._locks.setdefault(name, trio.Lock())
+
+    def _folder(self, name: str) -> Path:
+        return self.output / layout.safe_name(name) if self._single is None else self.output
+
+    async def _open(self, name: str, slurm_job: str) -> OpenRun:
+        def open_part() -> Part:
+            layout.create_run(folder, name, slurm_job or None)
+            return Part(folder, self.config.store, self._owner)
+
+        folder = self._folder(name)
+        run = self.open[name] = OpenRun(name, await trio.to_thread.run_sync(open_part), self)
+        _log.info("run %r opened in %s", name, run.part.folder)
         self.hub.publish(Event(kind="run_opened", run=name, path=folder))
         await run.new_chain().notify("run_opened", run.context)
         return run
+
+    async def _keep_tending(self) -> None:
+        while True:
+            await trio.sleep(TEND_INTERVAL_S)
+            for name in list(self.open):
+                async with self._lock(name):
+                    if name in self.open:
+                        await self.open[name].tend()
+
+    async def _keep_pruning(self) -> None:
+        while self._owner is not None:
+            self._prune_now = trio.Event()
+            try:
+                await self._prune(self._owner)
+            except OSError as error:
+                _log.error("cannot delete old runs: %s", error)
+            with trio.move_on_after(PRUNE_INTERVAL_S):
+                await self._prune_now.wait()
+
+    async def _prune(self, owner: str) -> None:
+        limits = self.config.store
+        for old in await trio.to_thread.run_sync(pruning.expired, self.output, owner, limits):
+            async with self._lock(old.name):
+                if await trio.to_thread.run_sync(pruning.delete, old, owner):
+                    _log.info("run %r was deleted, as [store] asks", old.name)

@@ -1,7 +1,7 @@
-"""One client, from its greeting to its end: its socket and its memory feed one queue."""
+"""One client, from its greeting to its end. Over TCP that may span several connections."""
 
-import math
-import time
+import collections
+import logging
 from typing import Any
 
 import attrs
@@ -9,221 +9,193 @@ import trio
 
 from collector.errors import ProtocolError
 from collector.protocol.capture import CaptureOptions
-from collector.protocol.drain import Drain
-from collector.protocol.packets import (
-    Ack,
-    Configure,
-    Ended,
-    Flush,
-    Goodbye,
-    Hello,
-    Labels,
-    Launch,
-    LaunchDone,
-    Numbered,
-    Snapshot,
-    Totals,
-    Wake,
-    Welcome,
-)
+from collector.protocol.packets import Ack, Configure, Enable, Hello, Packet, Rule, Welcome
 from collector.service.dispatcher import Dispatcher
+from collector.service.feed import Feed
 from collector.service.peer import Peer
-from collector.service.queues import PacketQueue, QueueTotal
+from collector.service.queues import Intake, PacketQueue
+from collector.service.remote_peer import RemotePeer
 from collector.service.runs import OpenRun
 from collector.store.schema import ClientRecord
 
-POLL_S = 0.05  # Python code at full speed needs seven times this to fill a ring
-BUSY_BYTES = 4 << 20  # after this much in one poll, the next follows at once
+# How long a session waits for its client to connect again. Later, the client starts a new one.
+AFTER_RESET_S, AFTER_SILENCE_S = 3.0, 60.0
 
-_FROM_CLIENTS = (Numbered, Labels, Totals, Launch, LaunchDone, Flush)
+_log = logging.getLogger("collector")
 
 
 class Session:
-    def __init__(
-        self, peer: Peer, hello: Hello, capture: CaptureOptions, total: QueueTotal
-    ) -> None:
+    def __init__(self, peer: Peer, hello: Hello, capture: CaptureOptions, intake: Intake) -> None:
         self.hello = hello
         self.capture = capture  # its own, which `collector capture` departs from for a while
-        self._in_force = capture
         self.ended = trio.Event()
         self.record = ClientRecord(client=hello.client, rank=hello.rank)
         self.run_name = hello.run
+        self._in_force = capture
         self._path = ""
-        self._peer = peer
-        self._queue = PacketQueue(total)
-        self._drain: Drain | None = None
+        self._intake = intake
+        self._queue = PacketQueue(intake)
+        self._feed = Feed(peer, hello, self._queue, intake)
+        self._next_feed: Feed | None = None
+        self._changed = trio.lowlevel.ParkingLot()  # either of those two
+        self._may_resume = isinstance(peer, RemotePeer) and hello.acks
         self._dispatcher: Dispatcher | None = None
-        self._draining = trio.Lock()
-        self._error: ProtocolError | None = None
-        self._state = "cut"
+        self._counted_before: collections.Counter[str] = collections.Counter()
+        self._orders: dict[type[Packet], Packet] = {}  # a cut link may have lost the latest
 
     async def configure(self, capture: CaptureOptions) -> None:
         """What the client has recorded so far is still judged by the options before."""
-        await self._read_memory()
+        await self._feed.read_memory()
         self._in_force = capture
-        self._queue.put_now(Configure(capture=capture.given()))
+        self._queue.put(Configure(capture=capture.given()))
 
     @property
     def is_capture_done(self) -> bool | None:
         return None if self._dispatcher is None else self._dispatcher.is_capture_done
 
     async def serve(self, run: OpenRun, capture: CaptureOptions) -> None:
-        """Returns once all that the client sent is in the log. Raises ProtocolError after that."""
-        hello, peer, self._in_force = self.hello, self._peer, capture
-        self.run_name, self._path = run.context.name, str(run.part.run)
-        memory = peer.map_memory(hello.memory)
-        earlier = await run.earlier_record(hello.client) if hello.reconnect else None
-        self.record = attrs.evolve(
-            earlier or self.record,
-            rank=hello.rank,
-            pid=hello.pid,
-            host=hello.host,
-            command=hello.command,
-            imported=hello.imported,
-            epoch_offset_ns=hello.epoch_offset_ns,
-            state="open",
-        )
-        dispatcher = self._dispatcher = Dispatcher(
-            run, self.record, capture, peer.send, self._release
-        )
-        cursors = dispatcher.ledger.cursors
-        if memory is not None and hello.memory is not None:
-            self._drain = Drain(memory, hello.memory, cursors)
+        """Returns once all that the client sent is in the log."""
+        self.run_name, self._path, self._in_force = run.context.name, str(run.part.run), capture
+        earlier = await run.earlier_record(self.hello.client) if self.hello.reconnect else None
+        self.record = attrs.evolve(earlier or self.record, state="open")
+        self._counted_before = self.record.counters()
+        self._note_hello()
+        is_remote = isinstance(self._feed.peer, RemotePeer)
+        dispatcher = Dispatcher(run, self.record, capture, self._send, self._release, is_remote)
+        self._feed.open_memory(dispatcher.ledger.cursors)
+        self._dispatcher = dispatcher
         await dispatcher.open()
-        shared = self._drain is not None
-        peer.send(Welcome(path=str(run.part.run), shared=shared, cursors=tuple(cursors.items())))
+        _log.info("%s %s", self._who, "is back" if earlier else "joined")
         try:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(peer.keep_sending)
-                nursery.start_soon(peer.watch_process)
-                nursery.start_soon(self._feed)
-                await self._dispatch(dispatcher)
-                nursery.cancel_scope.cancel()
+            await self._attend(dispatcher)
+            while await self._resume(dispatcher):
+                await self._attend(dispatcher)
         finally:
-            self._queue.discard()
-            self._drain = None
-            if self._error is not None:
-                dispatcher.warn(f"process {hello.pid} was disconnected: {self._error}.")
-            await dispatcher.close(self._state if self._error is None else "cut")
-        if self._error is not None:
-            raise self._error
+            self._may_resume, self._feed.drain = False, None
+            if (error := self._feed.error) is not None:
+                dispatcher.warn(f"process {self.hello.pid} was disconnected: {error}.")
+            await dispatcher.close(self._feed.state if error is None else "cut")
+            run.remember(self.record)
+            _log.info("%s left (%s): %s", self._who, self.record.state, self.record.spans)
 
-    async def _dispatch(self, dispatcher: Dispatcher) -> None:
-        while True:
-            with trio.move_on_at(dispatcher.counters_due) as idle:
-                packet = await self._queue.get()
-            if idle.cancelled_caught:
-                await dispatcher.write_counters()
-            elif packet is None:
-                return
-            else:
-                try:
-                    await dispatcher.dispatch(packet)
-                except ProtocolError as error:
-                    self._fail(error)
+    def end(self) -> None:
+        self._queue.discard()
+        self.ended.set()
+        self._changed.unpark_all()
 
-    async def _feed(self) -> None:
-        try:
-            async with trio.open_nursery() as nursery:
-                if self._drain is not None:
-                    nursery.start_soon(self._poll)
-                nursery.start_soon(self._take_snapshots)
-                said_goodbye = await self._receive()
-                async with self._draining:  # not in mid-poll, which would lose what it has read
-                    nursery.cancel_scope.cancel()
-            await self._read_memory()
-            has_ended = said_goodbye or not (self._peer.was_cut or self._error)
-            if has_ended and self._drain is not None:
-                for packet, size in self._drain.remains(time.monotonic_ns()):
-                    await self._queue.put(packet, size)
-                self._state = "ended"
-            could_crash = (
-                has_ended and not said_goodbye and self.hello.pid and not self.hello.imported
-            )
-            if could_crash and await self._peer.process.is_gone():
-                self._queue.put_now(
-                    Ended(status=self._peer.process.status, stacks=self._peer.read_stacks())
-                )
-            if said_goodbye:
-                self._state = "closed"
-        finally:
-            self._queue.close()
+    def outcome(self, peer: Peer) -> bool:
+        """For the peer that it ended with: whether that said goodbye. Raises ProtocolError."""
+        if peer is self._feed.peer and self._feed.error is not None:
+            raise self._feed.error
+        return peer is self._feed.peer and self._feed.state == "closed"
 
-    async def _receive(self) -> bool:
-        """Queues what comes over the socket. Returns whether the client said goodbye."""
-        try:
-            while (received := await self._peer.receive()) is not None:
-                packet, size = received
-                if isinstance(packet, Goodbye):
-                    return True
-                if not isinstance(packet, (*_FROM_CLIENTS, Wake)):
-                    raise ProtocolError(f"a client may not send {type(packet).__name__}")
-                if isinstance(packet, Numbered) and packet.seq and self._drain is not None:
-                    raise ProtocolError("a client that shares memory numbers its packets there")
-                await self._read_memory()  # a request follows all that was recorded before it
-                if not isinstance(packet, Wake):
-                    await self._queue.put(packet, size)
-        except ProtocolError as error:
-            self._fail(error)
-        return False
+    async def hand_over(self, peer: Peer, hello: Hello) -> bool:
+        """Goes on over a new connection, and returns when that is done with. False if it cannot."""
+        old = self._feed.peer
+        if not (self._may_resume and isinstance(old, RemotePeer) and isinstance(peer, RemotePeer)):
+            return False
+        feed = self._next_feed = Feed(peer, hello, self._queue, self._intake)
+        old.hang_up()  # we may not have noticed yet that it is dead
+        self._changed.unpark_all()
+        while feed in (self._feed, self._next_feed) and not self.ended.is_set():
+            await self._changed.park()
+        return feed is not self._next_feed
 
-    async def _poll(self) -> None:
-        while True:
-            await trio.sleep(0 if await self._read_memory() >= BUSY_BYTES else POLL_S)
+    def stop(self) -> None:
+        """The service is stopping, so no client is waited for."""
+        self._may_resume = False
+        self._changed.unpark_all()
 
-    async def _take_snapshots(self) -> None:
-        while True:
-            timeout_s = self._in_force.hang_timeout
-            await trio.sleep(min((timeout_s or math.inf) / 5, 1))
-            if timeout_s:
-                await self._read_memory()
-                spans = self._drain.open_spans(time.monotonic_ns()) if self._drain else None
-                snapshot = Snapshot(open_spans=spans, stacks=self._peer.read_stacks())
-                await self._queue.put(snapshot, len(snapshot.stacks) + 64 * len(spans or ()))
+    async def _attend(self, dispatcher: Dispatcher) -> None:
+        feed, cursors = self._feed, tuple(dispatcher.ledger.cursors.items())
+        feed.peer.send(Welcome(path=self._path, shared=feed.drain is not None, cursors=cursors))
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(feed.run, lambda: self._in_force.hang_timeout)
+            try:
+                while await self._dispatch_next(dispatcher):
+                    pass
+            except BaseException:
+                self._queue.discard()  # the feed may be waiting for room
+                raise
 
-    async def _read_memory(self) -> int:
-        """Queues what the memory holds. Returns its size."""
-        total = 0
-        if self._drain is not None:
-            async with self._draining:
-                try:
-                    for packet, size in self._drain.packets():
-                        await self._queue.put(packet, size)
-                        total += size
-                except ProtocolError as error:
-                    self._fail(error)
-        return total
+    async def _dispatch_next(self, dispatcher: Dispatcher) -> bool:
+        with trio.move_on_at(dispatcher.counters_due) as idle:
+            packet = await self._queue.get()
+        if idle.cancelled_caught:
+            dispatcher.write_counters()
+        elif packet is None:
+            return False
+        else:
+            try:
+                await dispatcher.dispatch(packet)
+            except ProtocolError as error:
+                self._feed.fail(error)
+        return True
 
-    def _fail(self, error: ProtocolError) -> None:
-        self._error = self._error or error
-        self._peer.stop_listening()
+    async def _resume(self, dispatcher: Dispatcher) -> bool:
+        """Waits for a client whose link was cut. Its nodes keep their state meanwhile."""
+        feed, peer = self._feed, self._feed.peer
+        if feed.state != "cut" or feed.error or not isinstance(peer, RemotePeer):
+            return False
+        peer.hang_up()
+        with trio.move_on_after(AFTER_SILENCE_S if peer.went_silent else AFTER_RESET_S) as waiting:
+            while self._may_resume and self._next_feed is None:
+                await self._changed.park()
+        if self._next_feed is None or not self._may_resume:
+            self._may_resume = False
+            if waiting.cancelled_caught and feed.is_a_process:
+                await dispatcher.dispatch(feed.ending(None))
+            return False
+        self._feed, self._next_feed = self._next_feed, None
+        self.hello = self._feed.hello
+        self._changed.unpark_all()
+        self._note_hello()
+        for packet in self._orders.values():
+            self._feed.peer.send(packet)
+        _log.info("%s is back", self._who)
+        return True
+
+    def _note_hello(self) -> None:
+        names = ("rank", "pid", "host", "command", "imported", "epoch_offset_ns", "clock_offset_ns")
+        for name in names:
+            setattr(self.record, name, getattr(self.hello, name))
+
+    def _send(self, packet: Packet) -> None:
+        if isinstance(packet, Rule | Enable):
+            self._orders[type(packet)] = packet
+        self._feed.peer.send(packet)
 
     def _release(self, channel: int, seq: int) -> None:
-        if self._drain is not None:
-            self._drain.release(channel, seq)
+        if self._feed.drain is not None:
+            self._feed.drain.release(channel, seq)
         elif self.hello.acks:
-            self._peer.send(Ack(channel=channel, seq=seq))
+            self._feed.peer.send(Ack(channel=channel, seq=seq))
+
+    @property
+    def _who(self) -> str:
+        record = self.record
+        return f"run {self.run_name!r}: rank {record.rank} (pid {record.pid} on {record.host!r})"
+
+    def counted(self) -> collections.Counter[str]:
+        """What this session has added to the client's counters."""
+        return self.record.counters() - self._counted_before
 
     def describe(self) -> dict[str, Any]:
-        record = self.record
+        transport = "tcp" if isinstance(self._feed.peer, RemotePeer) else "socket"
         return {
             "run": self.run_name,
             "path": self._path,
-            "rank": record.rank,
+            "rank": self.record.rank,
             "pid": self.hello.pid,
-            "host": self.hello.host,
-            "command": self.hello.command,
-            "transport": "socket" if self._drain is None else "shared memory",
-            **{
-                name: value
-                for name, value in record.row().items()
-                if name.startswith(("spans_", "dumps_"))
-            },
+            "host": self.hello.host[:255],
+            "command": self.hello.command[:512],
+            "transport": transport if self._feed.drain is None else "shared memory",
+            "clock_offset_ns": self.hello.clock_offset_ns,
+            **self.record.counters(),
         }
 
     def activity(self) -> dict[str, Any]:
         if self._dispatcher is None:
             return {}
-        spans = self._drain.open_spans(time.monotonic_ns()) if self._drain else None
-        state = {"buffer_use": self._drain.buffer_use() if self._drain else None}
-        return self._dispatcher.activity.describe(spans) | state | {"paused": self._in_force.paused}
+        state = {"buffer_use": self._feed.buffer_use, "paused": self._in_force.paused}
+        return self._dispatcher.activity.describe(self._feed.snapshot().open_spans) | state

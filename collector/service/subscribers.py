@@ -126,6 +126,7 @@ class Hub:
         self._event_count = 0
         self._wakers: list[Callable[[], None]] = []
         self.is_closed = False
+        self.counts: collections.Counter[str] = collections.Counter()  # of events, by kind
 
     def add(self, subscription: Subscription) -> None:
         with self._lock:
@@ -141,6 +142,9 @@ class Hub:
         with self._lock:
             self._events.append(event)
             self._event_count += 1
+            self.counts[event.kind] += 1
+        if event.kind in ("fault", "hang", "nan", "recovered"):
+            _log.warning("run %r: rank %s: %s: %r", event.run, event.rank, event.kind, event.name)
         self._wake()
 
     def next_event(self, position: int, wake: Callable[[], None]) -> tuple[int, Event | None]:

@@ -4,18 +4,18 @@ import concurrent.futures
 import contextlib
 import threading
 from collections.abc import Awaitable, Callable
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import trio
 
-from collector.errors import ServiceError
+from collector.errors import CollectorError, ServiceError
 from collector.service.core import Service
 
 T = TypeVar("T")
 
 
 class ServiceThread:
-    """Every method but `ask_to_stop` blocks."""
+    """Every method but those that `ask` blocks."""
 
     def __init__(self, service: Service) -> None:
         self.service = service
@@ -24,6 +24,8 @@ class ServiceThread:
         )
         self._failure: BaseException | None = None
         self._thread = threading.Thread(target=self._run, name="collector-service", daemon=True)
+        self._metrics = contextlib.ExitStack()
+        self.metrics_url: str | None = None
 
     def __enter__(self) -> Self:
         self.start()
@@ -34,6 +36,10 @@ class ServiceThread:
 
     def start(self) -> None:
         """Returns once clients can connect. Raises InputError or ServiceError."""
+        if where := self.service.config.network.metrics:
+            from collector.service.metrics import serve_metrics
+
+            self.metrics_url = self._metrics.enter_context(serve_metrics(where, self.status))
         self._thread.start()
         if self._ready.exception() is not None:
             self._thread.join()
@@ -48,6 +54,13 @@ class ServiceThread:
         with contextlib.suppress(trio.RunFinishedError):
             self._ready.result().run_sync_soon(self.service.stop)
 
+    def ask_to_reload(self) -> None:
+        def reload() -> None:
+            with contextlib.suppress(CollectorError):  # the service has logged it
+                self.call(self.service.reload)
+
+        threading.Thread(target=reload, daemon=True).start()
+
     def wait(self) -> None:
         while self._thread.is_alive():
             self._thread.join(0.2)  # a signal that another thread took is handled in between
@@ -59,6 +72,12 @@ class ServiceThread:
             return trio.from_thread.run(function, trio_token=self._ready.result())
         except trio.RunFinishedError:
             raise ServiceError("the service has stopped. Use it inside its block.") from None
+
+    def status(self) -> dict[str, Any]:
+        async def ask() -> dict[str, Any]:
+            return self.service.status()
+
+        return self.call(ask)
 
     def _run(self) -> None:
         def on_ready() -> None:
@@ -72,4 +91,5 @@ class ServiceThread:
             else:
                 self._ready.set_exception(error)
         finally:
+            self._metrics.close()
             self.service.hub.close()

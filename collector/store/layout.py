@@ -22,6 +22,7 @@ LOG = "log"
 TABLES = "tables"
 FILES = "files"
 PARTIAL = "partial"
+HISTORY = "history.json"
 
 _MAX_NAME_BYTES = 120  # file systems allow 255, and callers add a number and an ending
 
@@ -41,7 +42,7 @@ def _escaped(match: re.Match[str]) -> str:
     return quoted if quoted != match[0] else f"%{ord(match[0]):02X}"
 
 
-def create_run(folder: Path, name: str) -> None:
+def create_run(folder: Path, name: str, slurm_job: str | None = None) -> None:
     """Makes `folder` a run, unless it is one already."""
     if (folder / MANIFEST).exists():
         read_manifest(folder)
@@ -52,7 +53,7 @@ def create_run(folder: Path, name: str) -> None:
             return  # another service has just made it
         raise InputError(f"{folder} holds other files and is not a run. Choose another name.")
     manifest = {"format": FORMAT, "name": name, "created_ns": time.time_ns()}
-    write_json(folder / MANIFEST, manifest | {"slurm_job": os.environ.get("SLURM_JOB_ID")})
+    write_json(folder / MANIFEST, manifest | {"slurm_job": slurm_job})
     sync_path(folder.parent)
 
 
@@ -89,6 +90,19 @@ def _not_a_run(folder: Path) -> str:
 
 def part_folders(run: Path) -> list[Path]:
     return sorted(info.parent for info in run.glob(f"{PARTS}/*/{PART_INFO}"))
+
+
+def part_info(part: Path) -> dict[str, Any]:
+    """Empty if it is damaged."""
+    try:
+        return dict(json.loads((part / PART_INFO).read_bytes()))
+    except (ValueError, TypeError, RecursionError):
+        return {}
+
+
+def numbered(part: Path, pattern: str) -> list[tuple[int, Path]]:
+    """Those of a part's files that belong to a segment, with its number."""
+    return sorted((int(path.stem), path) for path in part.glob(pattern) if path.stem.isdecimal())
 
 
 def log_path(part: Path, segment: int) -> Path:

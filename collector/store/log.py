@@ -11,10 +11,11 @@ from typing import Any
 
 import attrs
 import msgpack
+import msgspec
 import pyarrow as pa
 import xxhash
 
-from collector.store.schema import SCHEMAS, conform
+from collector.store.schema import SCHEMAS, TABLE_NAME, ClientRecord, conform
 
 Rows = tuple[str, pa.RecordBatch]
 
@@ -74,24 +75,49 @@ def decode(data: pa.Buffer) -> Contents:
         if len(body) < length or xxhash.xxh3_64_intdigest(body) != checksum:
             break
         try:
-            index = msgpack.unpackb(body[:index_length])
-        except (ValueError, msgpack.UnpackException):
+            rows, client = _record(data.slice(start, length), index_length)
+        except (
+            ValueError,
+            TypeError,
+            LookupError,
+            OverflowError,
+            OSError,
+            msgpack.UnpackException,
+            msgspec.ValidationError,
+        ):
             break
         at = start + length
-        start += index_length + -index_length % _ALIGNMENT
-        for name, size in index["tables"]:
+        for name, table in rows:
             pieces = found.setdefault(name, [])
-            pieces.append(pa.ipc.open_stream(data.slice(start, size)).read_all())
+            pieces.append(table)
             counts[name] += 1
             if counts[name] % _MAX_PIECES == 0:
                 pieces[-_MAX_PIECES:] = [_joined(name, pieces[-_MAX_PIECES:]).combine_chunks()]
-            start += size
-        if index["client"] is not None:
-            clients[index["client"]["client"]] = index["client"]
+        if client is not None:
+            clients[client["client"]] = client
     tables = {name: _joined(name, pieces) for name, pieces in found.items()}
     if clients:
         tables["clients"] = pa.Table.from_pylist(list(clients.values()), SCHEMAS["clients"])
     return Contents(tables, at)
+
+
+def _record(
+    body: pa.Buffer, index_length: int
+) -> tuple[list[tuple[str, pa.Table]], dict[str, Any] | None]:
+    index = msgpack.unpackb(body.slice(0, index_length))
+    at, rows = index_length + -index_length % _ALIGNMENT, []
+    for name, size in index["tables"]:
+        table = pa.ipc.open_stream(body.slice(at, size)).read_all()
+        if not TABLE_NAME.fullmatch(name) or name == "clients":
+            raise ValueError("no writer names a table so")
+        rows.append((name, table))
+        at += size
+    if index["client"] is None:
+        return rows, None
+    client = msgspec.convert(index["client"], ClientRecord).row()
+    if any(type(value) is int and value >= 2**63 for value in client.values()):
+        raise OverflowError
+    return rows, client
 
 
 def _joined(name: str, pieces: list[pa.Table]) -> pa.Table:

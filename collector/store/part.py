@@ -7,8 +7,9 @@ run on others.
 import contextlib
 import fcntl
 import itertools
+import logging
 import os
-import re
+import shutil
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -20,12 +21,17 @@ import pyarrow as pa
 from collector.store import layout, log, seal
 from collector.store.budget import Budget, StoreLimits
 from collector.store.files import NoRoomError, PendingFile
-from collector.store.schema import SCHEMAS, ClientRecord
+from collector.store.retention import Retention
+from collector.store.schema import SCHEMAS, TABLE_NAME, ClientRecord
 
 SEGMENT_BYTES = 16 << 20  # about 250,000 spans, which are in memory while they are sealed
 MAX_OWED_BYTES = 16 << 20
+BALLAST_BYTES = 256 << 10  # given up on a full disk, for the last counters
+SEGMENTS_A_WINDOW = 8  # of a flight recorder, at least
 _BLOCK_BYTES = 4096  # the least that a file or a folder takes
 _MAX_PIECES = 512  # of one writev
+
+_log = logging.getLogger("collector")
 
 _ROW_TYPES = {name: pa.struct(schema) for name, schema in SCHEMAS.items()}
 
@@ -33,24 +39,37 @@ TableData: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]] | pa.Reco
 
 
 class Part:
-    def __init__(self, run: Path, name: str, limits: StoreLimits) -> None:
-        layout.create_run(run, name)
+    """`owner` marks it as a service's own. Raises OSError, and then leaves nothing behind."""
+
+    def __init__(self, run: Path, limits: StoreLimits, owner: str | None) -> None:
         self.run = run
+        self.keep_s: float | None = None  # if it is a flight recorder
         self._is_temporary = limits.is_temporary
         self.budget = Budget(run, limits, layout.size_bytes(run))
         self.folder = _new_part_folder(run)
-        self._lock = os.open(self.folder / layout.LOCK, os.O_WRONLY | os.O_CREAT, 0o666)
-        with contextlib.suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(self._lock, fcntl.LOCK_EX)
-        for each in (layout.LOG, layout.TABLES, layout.PARTIAL):
-            (self.folder / each).mkdir()
-        self._segment = 0
-        self._log = self._open_log(0)
-        self._log_bytes = 0
-        info = {"host": os.uname().nodename, "started_ns": time.time_ns(), "state": "open"}
-        layout.write_json(self.folder / layout.PART_INFO, info)
-        for folder in (self.folder.parent, run):
-            layout.sync_path(folder)
+        self._ballast = self.folder / layout.PARTIAL / "ballast"
+        with contextlib.ExitStack() as undo:
+            undo.callback(shutil.rmtree, self.folder, ignore_errors=True)
+            self._lock = os.open(self.folder / layout.LOCK, os.O_WRONLY | os.O_CREAT, 0o666)
+            undo.callback(os.close, self._lock)
+            with contextlib.suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(self._lock, fcntl.LOCK_EX)
+            for each in (layout.LOG, layout.TABLES, layout.PARTIAL):
+                (self.folder / each).mkdir()
+            self._log = self._open_log(0)
+            undo.callback(os.close, self._log)
+            self._ballast.write_bytes(
+                os.urandom(min(BALLAST_BYTES, self.budget.reserve_bytes // 8))
+            )
+            info = {"host": os.uname().nodename, "started_ns": time.time_ns(), "state": "open"}
+            layout.write_json(self.folder / layout.PART_INFO, info | {"owner": owner})
+            for folder in (self.folder.parent, run):
+                layout.sync_path(folder)
+            undo.pop_all()
+        self._segment = self._log_bytes = 0
+        self._log_started = time.monotonic()
+        self._retention = Retention(self.folder)
+        self._unsaved: list[ClientRecord] = []
         self._schemas: dict[str, pa.Schema] = dict(SCHEMAS)
         self._owed: list[log.Rows] = []
         self._owed_bytes = 0
@@ -62,7 +81,7 @@ class Part:
     def batch(self, table: str, data: TableData) -> pa.RecordBatch:
         """Rows for a table, checked now so that they cannot fail when they are sealed."""
         known = self._schemas.get(table)
-        if table == "clients" or not re.fullmatch(r"[a-z][a-z0-9_]{0,63}", table):
+        if table == "clients" or not TABLE_NAME.fullmatch(table):
             raise ValueError(f"{table!r} cannot name a table: use a-z, 0-9 and _")
         if isinstance(data, pa.Table):
             data = {name: data[name].combine_chunks() for name in data.column_names}
@@ -117,13 +136,33 @@ class Part:
         except OSError as error:
             with contextlib.suppress(OSError):
                 os.ftruncate(self._log, self._log_bytes)
+                if force:
+                    self._ballast.unlink()
+                    return self.commit(rows, client, force=True)
             raise NoRoomError(f"the log could not be written: {error.strerror}.") from None
         self._log_bytes += size
         self._owed, self._owed_bytes = [], 0
         self._add_bytes(size)
 
+    def save_later(self, client: ClientRecord) -> None:
+        """For the last record of a client, if there was no room for it."""
+        self._unsaved.append(client)
+
+    def save_records(self) -> None:
+        with contextlib.suppress(NoRoomError):
+            while self._unsaved:
+                self.commit([], self._unsaved[-1], force=True)
+                self._unsaved.pop()
+
+    def show_life(self) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self._lock)
+
     @property
     def should_rotate(self) -> bool:
+        age_s = time.monotonic() - self._log_started
+        if self.keep_s and self._log_bytes and age_s >= self.keep_s / SEGMENTS_A_WINDOW:
+            return True
         # Under a small limit, sealing early is what makes room: Parquet is a tenth of the log.
         return self._log_bytes >= min(SEGMENT_BYTES, self.budget.reserve_bytes)
 
@@ -132,12 +171,18 @@ class Part:
         finished, self._log = self._log, self._open_log(self._segment + 1)
         os.close(finished)
         self._segment += 1
-        self._log_bytes = 0
+        self._log_bytes, self._log_started = 0, time.monotonic()
         return self._segment - 1
 
     def seal(self, segment: int) -> None:
         self._sync_files()  # sealed rows survive a power cut, so the files they name must too
         self._add_bytes(seal.seal(self.folder, segment))
+        if self.keep_s is not None:
+            is_tight = self.budget.used_bytes > self.budget.limits.max_run_bytes * 0.6
+            try:
+                self._add_bytes(self._retention.fold(self.keep_s, is_tight=is_tight))
+            except OSError as error:  # the segment is sealed, so this is no failure of that
+                _log.error("cannot fold the old data of %s: %s", self.folder, error)
 
     def sync(self) -> None:
         """Returns once everything committed so far is on the disk."""
@@ -151,6 +196,9 @@ class Part:
 
     def close(self) -> None:
         try:
+            with contextlib.suppress(OSError):
+                self._ballast.unlink()
+            self.save_records()
             with contextlib.suppress(NoRoomError):
                 if self._owed:
                     self.commit([], None, force=True)
@@ -158,6 +206,7 @@ class Part:
                 seal.set_state(self.folder, "closed")
             else:
                 self._sync_files()
+                self._retention.sweep()
                 seal.finish(self.folder, "closed")
         finally:
             os.close(self._log)

@@ -1,6 +1,5 @@
 """Reads a run folder, whether it is closed, still growing or left by a crash."""
 
-import os
 from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import pyarrow.compute as pc
 
 from collector.protocol.capture import Intervals
 from collector.store import layout, log, seal
+from collector.store.history import History, read_history
 from collector.store.schema import SCHEMAS, ClientRecord, conform
 
 
@@ -31,6 +31,7 @@ class RunFolder:
         self.name = str(layout.read_manifest(path).get("name", path.name))
         self.problems: list[str] = []
         self.part_states: list[str] = []
+        self.histories: list[History] = []  # of a flight recorder's parts
         self._segments: list[_Segment] = []
         for part in layout.part_folders(path):
             self._add_part(part)
@@ -42,8 +43,12 @@ class RunFolder:
         self.part_states.append(state)
         is_live = state == "live"
         segments: dict[int, _Segment] = {}
+        history = self._read_history(part)
+        if history.generation:
+            self.histories.append(history)
+            segments[-1] = _Segment(index, is_live, files=history.files(part.absolute()))
         # Logs first: one that vanishes meanwhile has been sealed, and is then found below.
-        logs = _numbered(part, f"{layout.LOG}/*.log")
+        logs = layout.numbered(part, f"{layout.LOG}/*.log")
         for number, path in logs:
             try:
                 data = seal.read_log(path)
@@ -54,14 +59,37 @@ class RunFolder:
             if not is_live:
                 self._note_torn(path, len(data) - contents.valid_bytes)
         from_logs = set(segments)
-        for number, path in _numbered(part, f"{layout.TABLES}/*/*.parquet"):
-            if number not in from_logs and not (is_live and logs and number > logs[-1][0]):
+        for number, path in layout.numbered(part, f"{layout.TABLES}/*/*.parquet"):
+            is_newer = is_live and logs and number > logs[-1][0]
+            if not (number in from_logs or is_newer or history.has_folded(number)):
                 segment = segments.setdefault(number, _Segment(index, is_live))
-                segment.files[path.parent.name] = path
-        for number, path in _numbered(part, f"{layout.LOG}/*.torn"):
+                segment.files[path.parent.name] = path.absolute()
+        for number, path in layout.numbered(part, f"{layout.LOG}/*.torn"):
             if number not in from_logs:
                 self._note_torn(path, path.stat().st_size)
         self._segments += [segments[number] for number in sorted(segments)]
+
+    def _read_history(self, part: Path) -> History:
+        try:
+            return read_history(part)
+        except ValueError:
+            self._note(f"{part / layout.HISTORY} is damaged, so the folded spans are missing.")
+            return History()
+
+    def load(self) -> None:
+        """Reads it all into memory, for a process that cannot see its files."""
+        for segment in self._segments:
+            segment.tables |= {name: seal.read_table(path) for name, path in segment.files.items()}
+            segment.files = {}
+
+    def unseen_file(self) -> Path | None:
+        """For a process that was sent this object: one of its files, if that is not there."""
+        paths = (path for segment in reversed(self._segments) for path in segment.files.values())
+        return None if (path := next(paths, None)) is None or path.exists() else path
+
+    def first_parts(self) -> dict[int, int]:
+        """For each client, the number of the part in which it began."""
+        return {client: each.part for each in reversed(self._segments) for client in each.clients}
 
     def _note_torn(self, path: Path, size_bytes: int) -> None:
         if size_bytes:
@@ -136,12 +164,9 @@ class RunFolder:
         if name in segment.tables:
             table = segment.tables[name]
         elif name in segment.files:
-            import pyarrow.parquet as pq  # only here: a trace that is read once needs none
-
             path = segment.files[name]
             try:
-                with pa.OSFile(os.fsencode(path)) as file:
-                    table = pq.ParquetFile(file).read(columns)
+                table = seal.read_table(path, columns)
             except (OSError, pa.ArrowException) as error:
                 self._note(f"{path} cannot be read, so its rows are missing ({error!s:.100}).")
                 return None
@@ -153,5 +178,9 @@ class RunFolder:
         return conform(table, schema if columns is None else pa.schema(map(schema.field, columns)))
 
 
-def _numbered(part: Path, pattern: str) -> list[tuple[int, Path]]:
-    return sorted((int(path.stem), path) for path in part.glob(pattern) if path.stem.isdecimal())
+def run_folders(path: Path) -> list[RunFolder]:
+    """A run, or the folders of one name inside `path`, as its hosts wrote them."""
+    inside = [] if (path / layout.MANIFEST).exists() else sorted(path.glob(f"*/{layout.MANIFEST}"))
+    names = {str(layout.read_manifest(each.parent).get("name")) for each in inside}
+    is_one_job = len(inside) > 1 and len(names) == 1
+    return [RunFolder(each.parent) for each in inside] if is_one_job else [RunFolder(path)]

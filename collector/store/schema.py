@@ -1,12 +1,16 @@
 """The tables that every run has. Nodes may add others."""
 
+import collections
 import operator
+import re
 from typing import Any
 
 import attrs
 import pyarrow as pa
 
 from collector.protocol.packets import Counts
+
+TABLE_NAME = re.compile(r"[a-z][a-z0-9_]{0,63}")
 
 _INT, _TEXT, _FLOAT = pa.int64(), pa.string(), pa.float64()
 
@@ -23,6 +27,7 @@ class ClientRecord:
     command: str = ""
     imported: bool = False
     epoch_offset_ns: int = 0
+    clock_offset_ns: int = 0  # of that, how far its host's clock was behind the service's
     capture: str = "{}"
     # open; closed (it said goodbye); ended (its process is gone, and its memory was read to the
     # end); or cut (its connection ended first, so what it recorded after that is unknown)
@@ -49,11 +54,17 @@ class ClientRecord:
             dropped=self.spans_dropped,
         )
 
+    def counters(self) -> collections.Counter[str]:
+        return collections.Counter({name: getattr(self, name) for name in COUNTERS})
+
     def row(self) -> dict[str, Any]:
         return dict(zip(_CLIENT_FIELDS, _client_values(self), strict=True))
 
 
 _CLIENT_FIELDS = tuple(attrs.fields_dict(ClientRecord))
+COUNTERS = tuple(
+    n for n in _CLIENT_FIELDS if n.startswith(("spans", "dumps", "attributes", "rows"))
+)
 _client_values = operator.attrgetter(*_CLIENT_FIELDS)
 
 
@@ -164,6 +175,19 @@ SCHEMAS: dict[str, pa.Schema] = {
     ),
     "faults": _schema(
         client=_INT, number=_INT, time_ns=_INT, step=_INT, kind=_TEXT, cause=_TEXT, details=_TEXT
+    ),
+    "folded": _schema(
+        rank=_INT,
+        device=pa.int32(),
+        label=_INT,
+        measure=_TEXT,
+        bucket=_INT,
+        count=_INT,
+        total_ns=_INT,
+        self_ns=_INT,
+        squares=_FLOAT,
+        least_ns=_INT,
+        most_ns=_INT,
     ),
     "warnings": _schema(text=_TEXT),
 }

@@ -5,14 +5,17 @@ synced, so sealing can be cut off anywhere and done again.
 """
 
 import fcntl
-import json
 import os
 import shutil
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import pyarrow as pa
 
 from collector.store import layout, log
+
+SIGN_OF_LIFE_S = 120.0  # network file systems cache a file's time for up to a minute
 
 # Measured on real traces: about 6 bytes a span, at a fraction of dictionary encoding's time.
 _SPAN_ENCODINGS = {
@@ -47,25 +50,41 @@ def _texts(table: pa.Table) -> list[str]:
     return [field.name for field in table.schema if pa.types.is_string(field.type)]
 
 
-def seal(part: Path, segment: int) -> int:
-    """Seals one log file. Returns the change in the part's size."""
+def write_table(part: Path, target: Path, table: pa.Table) -> int:
+    """Whole or not at all, and synced. Returns its size."""
     import pyarrow.parquet as pq  # only here: a trace that is read once needs none
 
+    name = target.parent.name
+    target.parent.mkdir(parents=True, exist_ok=True)
+    temporary = part / layout.PARTIAL / f"{name}-{target.name}"
+    options = _SPAN_OPTIONS if name == "spans" else {"use_dictionary": _texts(table)}
+    try:
+        with pa.OSFile(os.fsencode(temporary), "wb") as file:
+            pq.write_table(table, file, compression="zstd", compression_level=1, **options)
+        layout.sync_path(temporary)
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
+    layout.sync_path(target.parent)
+    return target.stat().st_size
+
+
+def read_table(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
+    import pyarrow.parquet as pq
+
+    with pa.OSFile(os.fsencode(path)) as file:
+        return pq.ParquetFile(file).read(columns)
+
+
+def seal(part: Path, segment: int) -> int:
+    """Seals one log file. Returns the change in the part's size."""
     source = layout.log_path(part, segment)
     data = read_log(source)
     contents = log.decode(data)
-    written = 0
-    for name, table in contents.tables.items():
-        target = layout.table_path(part, name, segment)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        temporary = part / layout.PARTIAL / f"{name}-{target.name}"
-        options = _SPAN_OPTIONS if name == "spans" else {"use_dictionary": _texts(table)}
-        with pa.OSFile(os.fsencode(temporary), "wb") as file:
-            pq.write_table(table, file, compression="zstd", compression_level=1, **options)
-        written += temporary.stat().st_size
-        layout.sync_path(temporary)
-        temporary.replace(target)
-        layout.sync_path(target.parent)
+    written = sum(
+        write_table(part, layout.table_path(part, name, segment), table)
+        for name, table in contents.tables.items()
+    )
     layout.sync_path(part / layout.TABLES)
     if contents.valid_bytes < len(data):
         # What cannot be read is set aside, never thrown away.
@@ -84,16 +103,18 @@ def finish(part: Path, state: str) -> None:
 
 
 def set_state(part: Path, state: str) -> None:
-    info = json.loads((part / layout.PART_INFO).read_bytes())
-    layout.write_json(part / layout.PART_INFO, {**info, "state": state})
+    layout.write_json(part / layout.PART_INFO, {**layout.part_info(part), "state": state})
 
 
 def recover(run: Path) -> int:
-    """Finishes the parts of a run whose service died. Returns how many there were."""
+    """Finishes this host's parts whose service died. Returns how many there were.
+
+    Another host's stay as they are, and readable: a shared file system may not share its locks.
+    """
     layout.read_manifest(run)
     recovered = 0
     for part in layout.part_folders(run):
-        if part_state(part) != "crashed":
+        if part_state(part) != "crashed" or not _is_from_here(part):
             continue
         with open(part / layout.LOCK, "ab") as lock:
             try:
@@ -107,18 +128,28 @@ def recover(run: Path) -> int:
 
 
 def part_state(part: Path) -> str:
-    """live, closed, crashed or recovered. A part is live while its service holds the lock."""
+    """live, closed, crashed or recovered."""
+    is_live = _is_live(part)  # first, as its service closes it before letting go
+    # One that is damaged is readable as it is, and nothing should write to it.
+    state = str(layout.part_info(part).get("state", "recovered"))
+    return state if state != "open" else "live" if is_live else "crashed"
+
+
+def _is_live(part: Path) -> bool:
+    """Its service holds the lock, and touches that file for hosts that cannot see the lock."""
     try:
         with open(part / layout.LOCK, "rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        is_locked = True
+            age_s = time.time() - os.fstat(lock.fileno()).st_mtime
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+            except OSError:  # a file system with no locks
+                return age_s < SIGN_OF_LIFE_S
+            return age_s < SIGN_OF_LIFE_S and not _is_from_here(part)
     except OSError:
-        is_locked = False  # copied without its empty lock file, or on a file system with no locks
-    else:
-        is_locked = False
-    try:
-        state = str(json.loads((part / layout.PART_INFO).read_bytes())["state"])
-    except (ValueError, TypeError, KeyError):
-        return "recovered"  # readable as it is, and nothing should write to it
-    return state if state != "open" else "live" if is_locked else "crashed"
+        return False  # copied without its empty lock file
+
+
+def _is_from_here(part: Path) -> bool:
+    return layout.part_info(part).get("host") == os.uname().nodename

@@ -14,9 +14,9 @@ from tests.support import cli, rows
 def test_chunks_give_exact_sums_and_close_quantiles(pieces):
     def chunk(values):
         zeros = np.zeros(len(values), np.int64)
-        return {"value": np.array(values), "label": zeros, "rank": zeros, "device": zeros}
+        return {"self_ns": np.array(values), "label": zeros, "rank": zeros, "device": zeros}
 
-    [found] = summarize(map(chunk, pieces), np.array([0]), "value", "value")
+    [found] = summarize(map(chunk, pieces), np.array([0]), "self_ns")
     values = np.concatenate(pieces)
     assert (found.count, found.total) == (len(values), values.sum())
     assert (found.least, found.most) == (values.min(), values.max())

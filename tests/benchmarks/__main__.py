@@ -4,7 +4,17 @@ import importlib
 import subprocess
 import sys
 
-NAMES = ("span_cost", "span_rate", "dumps", "pytorch", "traces", "numbers", "c_span", "report")
+NAMES = (
+    "span_cost",
+    "span_rate",
+    "dumps",
+    "pytorch",
+    "traces",
+    "numbers",
+    "c_span",
+    "report",
+    "many_clients",
+)
 
 names, missed = sys.argv[1:] or NAMES, 0
 if len(names) > 1:

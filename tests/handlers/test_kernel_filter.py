@@ -153,7 +153,7 @@ def test_a_new_configuration_resets_the_counters(tmp_path):
         with collector.connect(service.address, run="run") as client:
             client.add_spans(["a", "b"], [1, 2], 1)
             client.flush()
-            reached = command(service.path, Configure(capture={"launch_count": 2}))["clients"]
+            reached = command(service.endpoint, Configure(capture={"launch_count": 2}))["clients"]
             assert [each["pid"] for each in reached] == [os.getpid()]
             eventually(lambda: client._recorder.options.launch_count == 2)
             client.add_spans(["c", "d", "e"], [3, 4, 5], 1)

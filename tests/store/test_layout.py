@@ -22,7 +22,7 @@ def test_a_name_becomes_one_short_component_of_its_own(name, other):
 def test_a_runs_name_leads_nowhere_else(service):
     for name in ("../out", "/tmp/out", ".."):
         collector.connect(service.address, run=name).close()
-    assert sorted(collector.open_run(path).name for path in service.output.iterdir()) == [
+    assert sorted(collector.open_run(path).name for path in service.output.glob("[!.]*")) == [
         "..",
         "../out",
         "/tmp/out",

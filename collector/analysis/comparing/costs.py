@@ -1,5 +1,6 @@
 """What each module, range, operator and kernel costs in each step of a run."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,7 +8,8 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.analysis.dataset import Dataset, Mask
+from collector.analysis.columns import Mask
+from collector.analysis.dataset import Dataset
 from collector.analysis.sample import Sample, nearest_above, take_sample
 from collector.analysis.steps import across_ranks, step_lengths, warm_up
 from collector.protocol.kinds import NONE
@@ -39,15 +41,17 @@ def costs(dataset: Dataset) -> Costs:
     skipped = warm_up(found, lengths)
     if not len(found):
         return Costs(lengths, 0, {})
-    steps, windows = found[skipped:], dataset.table("windows")["step"].drop_null().to_numpy()
-    sample = take_sample(dataset, steps, len(found), MAX_STEPS)
-    parts = dict(_host_costs(dataset, sample))
-    if len(windows):  # only those steps have kernels
-        steps = np.intersect1d(steps, windows)
-        sample = take_sample(dataset, steps, len(found), MAX_STEPS)
-    if len(steps):
-        parts |= _device_costs(dataset, sample)
+    parts = dataset.apply(functools.partial(_parts, found[skipped:], len(found)))
     return Costs(lengths[skipped:], skipped, parts)
+
+
+def _parts(steps: NDArray[np.int64], all_steps: int, dataset: Dataset) -> dict[Key, Cost]:
+    sample = take_sample(dataset, steps, all_steps, MAX_STEPS)
+    parts = dict(_host_costs(dataset, sample))
+    if len(windows := dataset.table("windows")["step"].drop_null().to_numpy()):
+        steps = np.intersect1d(steps, windows)  # only those have kernels
+        sample = take_sample(dataset, steps, all_steps, MAX_STEPS)
+    return parts | dict(_device_costs(dataset, sample) if len(steps) else ())
 
 
 def _host_costs(dataset: Dataset, sample: Sample) -> Iterator[tuple[Key, Cost]]:

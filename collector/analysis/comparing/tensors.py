@@ -9,7 +9,8 @@ import attrs
 
 from collector.analysis.comparing.aligning import Pair, align
 from collector.analysis.comparing.errors import TOLERANCES, Error, from_data, from_statistics
-from collector.analysis.dumps import CONTEXT_ROLES, Dumped
+from collector.analysis.dataset import Dataset
+from collector.analysis.dumps import CONTEXT_ROLES, Dumped, dumped_calls
 from collector.errors import InputError
 
 
@@ -44,6 +45,10 @@ class Comparison:
     @property
     def differs(self) -> bool:
         return bool(self.context or self.first)
+
+
+def compare_runs(base: Dataset, *, new: Dataset, rtol: float | None, atol: float) -> Comparison:
+    return compare(dumped_calls(base), dumped_calls(new), rtol=rtol, atol=atol)
 
 
 def compare(

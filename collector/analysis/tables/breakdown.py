@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from collector.analysis.cells import INTEGER, REAL, TEXT, device_name, from_rows
-from collector.analysis.dataset import Columns, grouped, numbers, pick, within
+from collector.analysis.columns import Columns, grouped, numbers, pick, within
 from collector.analysis.intervals import Times, Union
 from collector.analysis.registry import Inputs, Needs, assembler
 from collector.protocol.kinds import DEVICE_KINDS, NONE
@@ -25,7 +25,7 @@ _COMPUTING, _COMMUNICATING, _COPYING = range(3)
 
 
 @assembler(
-    Needs(columns=("device", "step", "start_ns", "duration_ns"), tables=("windows",)),
+    Needs(columns=("device", "step", "start_ns", "duration_ns"), tables=("windows",), by_rank=True),
     fed_by="device tasks, or operators and steps",
 )
 def step_breakdown(data: Inputs) -> pa.Table:
@@ -84,7 +84,7 @@ def _known_windows(data: Inputs, on_device: bool) -> dict[int, tuple[Times, Time
         }
         windows = {name: numbers(table[column]) for name, column in names.items()}
     else:
-        windows = data.all_spans(data.labels.is_kind("step"))
+        windows = data.whole_steps()
     return {
         client: (own["step"], own["start_ns"], own["start_ns"] + own["duration_ns"])
         for (client,), own in grouped(windows, "client")

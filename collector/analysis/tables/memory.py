@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from collector.analysis.cells import device_names, instants
-from collector.analysis.dataset import numbers
+from collector.analysis.columns import numbers
 from collector.analysis.registry import Inputs, Needs, assembler
 
 _TOTALS = pa.array(["process", "device"])

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from collector.analysis.cells import INSTANT, INTEGER, REAL, TEXT, duration, from_rows, instant
-from collector.analysis.dataset import Columns, grouped, joined, numbers, pick
+from collector.analysis.columns import Columns, grouped, joined, numbers, pick
 from collector.analysis.registry import Inputs, Needs, assembler
 from collector.protocol.kinds import KINDS, NONE
 
@@ -34,7 +34,7 @@ def slowest_spans(data: Inputs) -> pa.Table:
                 with_attributes, pick(own, np.isin(own["id"], ids.get(client, [])))
             )
     top = joined(
-        iter(with_attributes or outermost),
+        with_attributes or outermost,
         ["client", "rank", "label", "id", "start_ns", "duration_ns", "self_ns"],
     )
 
@@ -71,7 +71,7 @@ def slowest_spans(data: Inputs) -> pa.Table:
 def _longest(kept: list[Columns], more: Columns) -> list[Columns]:
     if not len(more["id"]):
         return kept
-    both = joined(iter([*kept, more]), list(more))
+    both = joined([*kept, more], list(more))
     return [pick(both, np.lexsort((both["start_ns"], -both["duration_ns"]))[:ROWS])]
 
 

@@ -3,12 +3,12 @@
 import pyarrow as pa
 
 from collector.analysis.cells import INTEGER, REAL, TEXT, device_name, from_rows, microseconds
-from collector.analysis.dataset import pick
+from collector.analysis.columns import pick
 from collector.analysis.registry import Inputs, Needs, assembler
 from collector.analysis.summaries import Summary, shares, summarize
 from collector.protocol.kinds import DEVICE_KINDS
 
-_DURATIONS = Needs(columns=("device", "duration_ns", "self_ns"))
+_DURATIONS = Needs(columns=("device", "duration_ns", "self_ns"), by_rank=True)
 _TIMES = {
     "Count": INTEGER,
     "Total Time(us)": REAL,
@@ -26,26 +26,22 @@ def _times(each: Summary, share: float) -> tuple[float, ...]:
 
 
 def _ours(each: Summary) -> tuple[float, ...]:
-    return (each.rank, *map(microseconds, (each.other, each.median, each.p99)))
+    return (each.rank, *map(microseconds, (each.self_ns, each.median, each.p99)))
 
 
 @assembler(_DURATIONS, fed_by='operators or device tasks: span(name, kind="op"), or add_spans')
 def op_statistic(data: Inputs) -> pa.Table:
     labels = data.labels
     if data.has_device_tasks:
-        chunks, value, cores = (
-            data.spans(labels.is_kind("kernel")),
-            "duration_ns",
-            labels["engine"],
-        )
+        kind, measure, cores = "kernel", "duration_ns", labels["engine"]
     else:
         # Self time, so that an operator inside another is not counted twice.
-        chunks, value = data.spans(labels.is_kind("op")), "self_ns"
-        cores = pa.repeat("CPU", len(labels))
+        kind, measure, cores = "op", "self_ns", pa.repeat("CPU", len(labels))
+    chunks = data.durations(labels.is_kind(kind), measure)
     groups, names = labels.groups(labels.first_of("op_type", "name"), cores)
     rows = (
         (device_name(each.device), *names[each.group], *_times(each, share), *_ours(each))
-        for each, share in shares(summarize(chunks, groups, value, "self_ns"))
+        for each, share in shares(summarize(chunks, groups, measure))
     )
     return from_rows({"Device_id": TEXT, "OP Type": TEXT, "Core Type": TEXT} | _TIMES | _OURS, rows)
 
@@ -53,7 +49,7 @@ def op_statistic(data: Inputs) -> pa.Table:
 @assembler(_DURATIONS, fed_by='collectives: torch.distributed, or spans of kind="communication"')
 def communication_statistic(data: Inputs) -> pa.Table:
     labels = data.labels
-    chunks = data.spans(labels.is_kind("communication"))
+    chunks = data.durations(labels.is_kind("communication"), "duration_ns")
     if data.has_device_collectives:  # then most host spans are only their launches
         runs_on_host = labels.matching("^(gloo|mpi):")
         chunks = (
@@ -64,7 +60,7 @@ def communication_statistic(data: Inputs) -> pa.Table:
     groups, names = labels.groups(labels.first_of("op_type", "name"))
     rows = (
         (device_name(each.device), *names[each.group], *_times(each, share), *_ours(each))
-        for each, share in shares(summarize(chunks, groups, "duration_ns", "self_ns"))
+        for each, share in shares(summarize(chunks, groups, "duration_ns"))
     )
     return from_rows({"Device_id": TEXT, "OP Type": TEXT} | _TIMES | _OURS, rows)
 
@@ -72,10 +68,10 @@ def communication_statistic(data: Inputs) -> pa.Table:
 @assembler(_DURATIONS, fed_by="host spans: collector.span(name)")
 def api_statistic(data: Inputs) -> pa.Table:
     labels = data.labels
-    chunks = data.spans(~labels.is_kind(*DEVICE_KINDS))
+    chunks = data.durations(~labels.is_kind(*DEVICE_KINDS), "duration_ns")
     on_host = (pick(chunk, host) for chunk in chunks if (host := chunk["device"] < 0).any())
     groups, names = labels.groups(labels.first_of("level", "kind"), labels["name"])
-    found = summarize(on_host, groups, "duration_ns", "self_ns")
+    found = summarize(on_host, groups, "duration_ns")
     found.sort(key=lambda each: (each.rank, names[each.group][0], -each.total))
     rows = (
         (

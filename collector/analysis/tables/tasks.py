@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from collector.analysis.cells import INTEGER, TEXT, device_names, instants, texts_at
-from collector.analysis.dataset import Columns, nullable, numbers, pick
+from collector.analysis.columns import Columns, nullable, numbers, pick
 from collector.analysis.registry import Inputs, Needs, assembler
 from collector.protocol.kinds import DEVICE_KINDS
 

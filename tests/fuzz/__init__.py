@@ -1,0 +1,1 @@
+"""Our own parsers under mutated input: python -m tests.fuzz [SECONDS [TARGET]]"""

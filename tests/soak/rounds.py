@@ -1,0 +1,145 @@
+"""One round: three jobs, a few faults at random moments, and then the books must balance."""
+
+import collections
+import contextlib
+import os
+import random
+import resource
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pyarrow.compute as pc
+
+import collector
+from tests.proxy import Proxy
+from tests.soak import job
+from tests.soak.job import ACKED_SPANS, ACKED_TURNS, BATCH, BEGUN, OBEYED, ORDER, SPANS, TURNS
+from tests.support import PATIENCE_S, Service, eventually, rows
+
+FAULTS = ("kill_a_job", "kill_the_service", "cut_the_link", "fill_the_disk", "tear_the_log")
+
+
+class Round:
+    def __init__(self, seed, folder, service, link):
+        self.random, self.service, self.link = random.Random(seed), service, link
+        self.modes, self.states = [], []
+        for rank, address in enumerate([service.address, link.address, service.address]):
+            self.modes.append(self.random.choice(["block", "drop"]))
+            self.states.append(np.memmap(path := folder / f"state{rank}", np.int64, "w+", shape=8))
+            command = [sys.executable, job.__file__, address, path, str(rank), self.modes[-1]]
+            service.jobs.append(subprocess.Popen(command, stderr=subprocess.DEVNULL))
+        eventually(lambda: all(state[ACKED_SPANS] for state in self.states))
+
+    def wait_a_moment(self):
+        time.sleep(self.random.uniform(0, 0.3))
+
+    def living(self):
+        return [s for s, p in zip(self.states, self.service.jobs, strict=True) if p.poll() is None]
+
+    def order(self, what):
+        for state in self.states:
+            state[ORDER] = what
+
+    def kill_a_job(self):
+        victim = self.random.choice(self.service.jobs)
+        victim.kill()
+        victim.wait()
+
+    def kill_the_service(self):
+        self.service.kill()
+        self.wait_a_moment()
+        self.service.start()
+
+    def cut_the_link(self):
+        self.link.is_down = True
+        self.link.cut()
+        self.wait_a_moment()
+        self.link.is_down = False
+
+    def fill_the_disk(self):
+        """By a limit on the size of its files, which needs no privileges. It may die meanwhile."""
+        pid, most = self.service.process.pid, resource.getrlimit(resource.RLIMIT_FSIZE)[1]
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, (self.random.randrange(200_000), most))
+        self.wait_a_moment()
+        if self.random.random() < 0.3:
+            self.kill_the_service()
+        else:
+            resource.prlimit(pid, resource.RLIMIT_FSIZE, (most, most))
+
+    def tear_the_log(self):
+        """As a power cut does: what came after the last flush is cut anywhere, and garbled."""
+        self.order(job.NO_FLUSHES)
+        eventually(lambda: all(state[OBEYED] == job.NO_FLUSHES for state in self.living()))
+        synced = {}
+        for path in self.service.output.rglob("*.log"):
+            with contextlib.suppress(FileNotFoundError):
+                synced[path] = path.stat().st_size
+        self.wait_a_moment()
+        self.service.kill()
+        for path in sorted(self.service.output.rglob("*.log"))[-1:]:
+            os.truncate(path, self.random.randint(synced.get(path, 0), path.stat().st_size))
+            with open(path, "ab") as file:
+                file.write(self.random.randbytes(self.random.randrange(100)))
+        self.service.start()
+        self.order(job.WORK)
+
+    def finish(self):
+        self.order(job.END)
+        statuses = [process.wait(PATIENCE_S) for process in self.service.jobs]
+        assert set(statuses) <= {0, -9}, statuses
+        self.service.stop()
+        assert "Traceback" not in self.service.log, self.service.log
+        return statuses
+
+
+def play(seed, folder, faults=None):
+    """Raises AssertionError. Returns the faults that were caused, and what became of the spans."""
+    config = 'capture.kernel-name = "kept"\nstore.max-run-bytes = "64GB"'
+    with (
+        Service(folder, remote="tcp:0", config=config) as service,
+        Proxy(service.remote) as link,
+    ):
+        game = Round(seed, folder, service, link)
+        faults = faults or game.random.choices(FAULTS, k=game.random.randint(1, 4))
+        for fault in faults:
+            game.wait_a_moment()
+            getattr(game, fault)()
+        game.wait_a_moment()
+        statuses = game.finish()
+    run = collector.open_run(service.output / "run")
+    may_drop = {"fill_the_disk", "tear_the_log"} & set(faults)
+    clients = sorted(rows(run, "clients"), key=lambda client: client["rank"])
+    for client, state, status, mode in zip(clients, game.states, statuses, game.modes, strict=True):
+        _check(run, client, state, status)
+        if mode == "block" and not may_drop and status == 0:
+            assert client["spans_dropped"] == 0, client
+    assert bool(run.spans.dropped) == any("spans were dropped" in w for w in run.warnings[:1])
+    fates = {name: getattr(run.spans, name) for name in ("stored", "filtered", "dropped")}
+    return collections.Counter(faults) + collections.Counter(fates)
+
+
+def _check(run, client, state, status):
+    own = pc.field("client") == client["client"]
+    spans, dumps = run.table("spans").filter(own), run.table("dumps").filter(own)
+    for what, table in (("spans", spans), ("dumps", dumps)):
+        fates = [client[f"{what}_{fate}"] for fate in ("stored", "filtered", "dropped")]
+        assert client[f"{what}_recorded"] == sum(fates) and fates[0] == len(table), client
+    kernels = spans.filter(pc.field("name") == "kept")["start_ns"].to_numpy()
+    hosts = spans.filter(pc.field("name") == "host")["id"].to_numpy()
+    assert len(kernels) + len(hosts) == len(spans), "a span has lost its name"
+    for numbers in (kernels, hosts, dumps["call"].to_numpy()):
+        assert len(np.unique(numbers)) == len(numbers), "something is stored twice"
+    turns = state[ACKED_TURNS]
+    acknowledged = (kernels < turns * BATCH).sum() + (hosts <= turns * SPANS).sum()
+    assert acknowledged >= state[ACKED_SPANS], "an acknowledged span is missing"
+    for call in dumps["call"].to_pylist()[-20:]:
+        assert np.array_equal(run.load_dump(call, rank=client["rank"])["input.0"], job.tensor(call))
+    if status == 0:
+        assert client["state"] == "closed", client
+    if client["state"] == "cut":
+        assert "the tail is unknown" in "".join(run.warnings)
+    least = 0 if client["state"] == "cut" else state[TURNS]
+    assert least <= client["spans_recorded"] / (BATCH + SPANS) <= state[BEGUN], (client, state)
+    assert least <= client["dumps_recorded"] <= state[BEGUN], (client, state)

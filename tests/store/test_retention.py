@@ -1,0 +1,132 @@
+import os
+
+import numpy as np
+import pytest
+
+import collector
+from collector.store import layout, seal
+from collector.store.budget import StoreLimits
+from collector.store.part import Part
+from collector.store.schema import ClientRecord
+from tests.support import Service, cli, cli_json, eventually, fates, rows
+
+LABELS = [{"label": 1, "name": "step", "kind": "step"}]
+LABELS += [{"label": n, "name": "mm", "kind": "op", "shapes": str(n)} for n in (2, 3)]
+SLOW, FAULT = (20, 30, 40, 50, 60), 70
+
+
+@pytest.fixture
+def a_minute_apart(monkeypatch):
+    write_table = seal.write_table
+
+    def write_dated(part, target, table):
+        size = write_table(part, target, table)
+        os.utime(target, (0, 60 * int(target.stem) if target.stem.isdecimal() else 0))
+        return size
+
+    monkeypatch.setattr(seal, "write_table", write_dated)
+
+
+def write(folder, keep_s, segments=120):
+    """One segment a minute, each with two steps. Yields the part after each."""
+    layout.create_run(folder, "run")
+    part, random = Part(folder, StoreLimits(), None), np.random.default_rng(0)
+    part.keep_s = keep_s
+    part.owe("labels", part.batch("labels", LABELS))
+    for number in range(segments):
+        label = np.tile([*[2, 3] * 50, 1], 2)
+        length = random.integers(1000, 1200, 202) * np.where(
+            label == 1, 200 + 99 * (number in SLOW), 1
+        )
+        spans = {
+            "client": label * 0 + 7,
+            "label": label,
+            "duration_ns": length,
+            "self_ns": length // 2,
+        }
+        spans |= {
+            "start_ns": np.arange(202) + number * 10**9,
+            "step": np.arange(202) // 101 + 2 * number,
+        }
+        sample = {
+            "client": 7,
+            "time_ns": number * 10**9,
+            "component": "process",
+            "size_bytes": number,
+        }
+        tables = {"spans": spans, "memory": [sample], "own": {"number": [number]}}
+        if number == FAULT:
+            tables["faults"] = [
+                {
+                    "client": 7,
+                    "number": 0,
+                    "time_ns": 0,
+                    "kind": "hang",
+                    "cause": "",
+                    "details": "{}",
+                }
+            ]
+        total = 202 * (number + 1)
+        record = ClientRecord(
+            client=7, revision=number + 1, spans_recorded=total, spans_stored=total
+        )
+        part.commit([(name, part.batch(name, data)) for name, data in tables.items()], record)
+        part.seal(part.rotate())
+        yield part
+    part.close()
+
+
+def test_old_detail_becomes_statistics_but_slow_steps_and_faults_stay(tmp_path, a_minute_apart):
+    for _ in write(tmp_path / "whole", None):
+        pass
+    sizes = [len(list(part.folder.rglob("*.parquet"))) for part in write(tmp_path / "kept", 500)]
+    assert max(sizes[105:]) <= max(sizes[90:105])
+    whole, kept = collector.open_run("whole"), collector.open_run("kept")
+    segments = {span["step"] // 2 for span in rows(kept)}
+    assert (
+        segments >= {*SLOW, *range(FAULT - 3, FAULT + 2), *range(112, 120)} and len(segments) < 24
+    )
+    assert {row["number"] for row in rows(kept, "own")} == segments
+    for name in ("op_statistic", "api_statistic"):
+        for ours, right in zip(rows(kept, name), rows(whole, name), strict=True):
+            assert ours == pytest.approx(right)
+    assert rows(kept, "faults") == rows(whole, "faults") and kept.spans == whole.spans
+    assert len(rows(kept, "memory")) == 120
+    assert f"folded {202 * (120 - len(segments)):,} older spans" in "".join(kept.warnings)
+    assert cli_json("summary", "kept")["steps"] == 240
+    assert cli_json("summary", "kept", "--steps", 40)["operators"][0]["Count"] == 100
+
+
+def test_a_reader_sees_each_span_once_at_every_moment(tmp_path, a_minute_apart):
+    before = None
+    for part in write(tmp_path / "run", 100, segments=16):
+        for run in filter(None, [before, before := collector.open_run(part.run)]):
+            assert sum(run.table("api_statistic")["Count"].to_pylist()) == run.spans.stored
+    assert "folded" in "".join(before.warnings)
+
+
+def test_a_live_flight_recorder_removes_old_dumps_and_keeps_the_counts(service):
+    job = service.job(
+        """
+        import select, sys
+        while not select.select([sys.stdin], [], [], 0.002)[0]:
+            with collector.span("a", kind="op"): collector.dump("x", [[1]])
+        """,
+        COLLECTOR_CAPTURE='{"keep_last": "200ms"}',
+    )
+    eventually(lambda: list(service.output.glob("run/parts/*/tables/folded/history-3.parquet")))
+    job.communicate("\n")
+    run = service.closed_run()
+    assert rows(run, "op_statistic")[0]["Count"] == fates(run.spans)[0] > len(run.table("spans"))
+    assert len(list(run.path.rglob("*.safetensors"))) == len(rows(run, "dumps")) < run.dumps.stored
+    assert "--keep-last has folded" in cli("report", run.path, "-o", "r.html").stderr
+
+
+def test_at_the_disk_limit_a_flight_recorder_shortens_its_window_and_drops_nothing(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 2**40, (400, 2000))
+    with Service(tmp_path, "--keep-last", "1d", config='store.max-run-bytes = "3MB"') as service:
+        with collector.connect(service.address, run="run", on_full="block") as client:
+            for each in noise:
+                client.add_spans("k", each, 5)
+        run = service.closed_run()
+    assert fates(run.spans) == (noise.size, 0, 0) and len(run.table("spans")) < noise.size
