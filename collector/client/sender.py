@@ -27,6 +27,7 @@ class Sender:
         self._stacks_fd = stacks_fd
         self._unacknowledged: dict[tuple[int, int], int] = {}  # sizes, by channel and seq
         self._sent_at = self._glimpsed_at = 0.0
+        self._was_busy = True
         self._open, self._stacks = b"", ""
 
     def acknowledge(self, ack: Ack) -> None:
@@ -41,24 +42,25 @@ class Sender:
     @property
     def is_due(self) -> bool:
         """A busy service gets fewer and larger batches, which cost it less for each span."""
+        waited_s = time.monotonic() - self._sent_at
+        if not self._drain.has_news():  # a span that has opened is no news, so look once more
+            return waited_s >= (INTERVAL_S if self._was_busy else GLIMPSE_INTERVAL_S)
         wait_s = PATIENCE_S if self._unacknowledged else INTERVAL_S
-        return time.monotonic() - self._sent_at >= wait_s or self._drain.buffer_use() >= HURRY_AT
+        return waited_s >= wait_s or self._drain.buffer_use() >= HURRY_AT
 
     def packets(self, *, is_last: bool) -> Iterator[Packet]:
         self._sent_at, first_half = time.monotonic(), b""
+        self._was_busy = self._drain.has_news()
         for packet, size in self._drain.packets():
             if isinstance(packet, DumpChunk):
-                if (
-                    not packet.seq
-                ):  # it wraps around its ring, and must be resent whole or not at all
+                if not packet.seq:  # it wraps around its ring, and is resent whole or not at all
                     first_half = bytes(packet.data)
                     continue
                 if first_half:
                     packet = attrs.evolve(packet, data=memoryview(first_half + packet.data))
                     first_half = b""
-            if isinstance(packet, Numbered) and not isinstance(
-                packet, Dump
-            ):  # acked with its chunk
+            # A dump's header is acknowledged with its chunk.
+            if isinstance(packet, Numbered) and not isinstance(packet, Dump):
                 self._unacknowledged[packet.channel, packet.seq] = size
             yield packet
         if is_last:

@@ -62,6 +62,13 @@ class Drain:
         ]
         self._totals = Totals()
 
+    def has_news(self) -> bool:
+        """Whether `packets` would give any. An idle client is asked often, so this is cheap."""
+        return any(lane.has_news() for lane in self._lanes) or any(
+            count != getattr(self._totals, name)
+            for name, count in self._sums(COUNTER_WORDS).items()
+        )
+
     def packets(self) -> Iterator[Sized]:
         """All that was written before the call, each packet with its size."""
         # Heads first: whatever precedes these packets (labels, ranges) is then read before them.
@@ -117,6 +124,7 @@ class _LaneReader:
         self.words = lane.words
         self._rings = lane.rings
         self._records = np.frombuffer(lane.spans, RECORD_DTYPE)
+        self._stamps = lane.spans.cast("Q")[RECORD_BYTES // 8 - 1 :: RECORD_BYTES // 8]
         self._open = np.frombuffer(lane.open, RECORD_DTYPE)
         self._first_channel = first_channel
         self._positions = {LABELS: 0}
@@ -130,6 +138,15 @@ class _LaneReader:
     @property
     def spans_read(self) -> int:
         return self._positions[SPANS]
+
+    def has_news(self) -> bool:
+        positions = self._positions
+        return self._is_written(positions[SPANS]) or any(
+            ring.head != positions[region] for region, ring in self._rings.items()
+        )
+
+    def _is_written(self, position: int) -> bool:
+        return self._stamps[position % len(self._stamps)] == position + 1
 
     def heads(self) -> dict[int, int]:
         return {region: self._head(region) for region in (ATTRIBUTES, PACKETS, DUMPS)}
@@ -176,9 +193,7 @@ class _LaneReader:
         tail = self.words[tail_word(SPANS)]
         # Stamps are there up to the writer's head, which it keeps to itself.
         spans = bisect.bisect(
-            range(tail, tail + slots),
-            False,
-            key=lambda n: self._records["stamp"][n % slots] != n + 1,
+            range(tail, tail + slots), False, key=lambda n: not self._is_written(n)
         )
         streams = (self._rings[region] for region in (ATTRIBUTES, PACKETS, DUMPS))
         return min(max(spans / slots, *(ring.used / ring.size for ring in streams)), 1.0)
@@ -198,7 +213,9 @@ class _LaneReader:
     def _ready_spans(self) -> int:
         position = self._positions[SPANS]
         at = position % len(self._records)
-        for look in (1, _FIRST_LOOK, BATCH_SPANS):
+        if not self._is_written(position):
+            return 0
+        for look in (_FIRST_LOOK, BATCH_SPANS):
             stamps = self._records["stamp"][at : at + look]
             whole = stamps == np.arange(position + 1, position + 1 + len(stamps), dtype=np.uint64)
             if not whole.all():

@@ -169,7 +169,7 @@ class Feed:
     async def read_memory(self) -> int:
         """Queues what the memory holds, and returns its size. Cancelling it loses nothing."""
         total = 0
-        if (drain := self.drain) is not None:
+        if (drain := self.drain) is not None and (self._draining.locked() or drain.has_news()):
             # Shielded, as the two halves of a chunk that wraps cannot be read again.
             with trio.CancelScope(shield=True):
                 async with self._draining:

@@ -3,7 +3,7 @@
 import time
 
 from tests.benchmarks.harness import Figure, scratch
-from tests.support import Service, memory_mb, tell
+from tests.support import Service, eventually, memory_mb, tell
 
 CLIENTS, PROCESSES = 512, 4
 # Clients of one process have a ring, a thread and a connection each, as if they were apart.
@@ -46,7 +46,7 @@ def load(service, run, address, clients, size, seconds, on_full):
     ]
     for job in jobs:
         job.stdout.readline()
-    assert len(service.status()["clients"]) == clients
+    eventually(lambda: len(service.status()["clients"]) == clients)
     started = time.monotonic()
     for job in jobs:
         tell(job)
