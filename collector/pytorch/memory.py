@@ -20,10 +20,12 @@ class MemorySampler:
         self._recorder = recorder
         self._accelerator: str | None = None
         self._is_closed = threading.Event()
-        threading.Thread(target=self._run, name="collector-memory", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name="collector-memory", daemon=True)
+        self._thread.start()
 
     def close(self) -> None:
         self._is_closed.set()
+        self._thread.join(1)  # a thread that is inside torch as Python ends aborts the process
         self._sample()
 
     def _run(self) -> None:
