@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 demo: .venv/.product
 	$(BIN)/collector run -o runs/demo-$$$$ -- $(BIN)/python examples/numpy_job.py && \
-	$(BIN)/collector dumps runs/demo-$$$$
+	$(BIN)/collector report runs/demo-$$$$ -o runs/demo.html
 
 test: lint
 	$(BIN)/pytest -n 2

@@ -64,3 +64,6 @@ if not TYPE_CHECKING:
         if name not in _LAZY:
             raise AttributeError(f"module 'collector' has no attribute {name!r}")
         return getattr(importlib.import_module(_LAZY[name]), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -70,9 +70,8 @@ def profile(
 def _service(request: dict[str, Any]) -> Iterator[dict[str, str]]:
     """A process of its own, so that it takes none of the job's GIL and outlives its crash."""
     home = Path(__file__).parents[1]
-    code = (
-        f"import sys; sys.path.append({str(home)!r}); import collector.cli.private as p; p.main()"
-    )
+    code = f"import sys; sys.path.append({str(home)!r}); "
+    code += "from collector.cli.profile_service import main; main()"
     process = subprocess.Popen(
         [sys.executable, "-P", "-c", code, json.dumps(request)],
         stdin=subprocess.PIPE,

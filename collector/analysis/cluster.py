@@ -24,7 +24,7 @@ def cluster_runner(address: str) -> Iterator[Runner]:
         import distributed
     except ImportError:
         raise InputError(
-            "--cluster needs Dask. In the collector's folder, run: pip install '.[cluster]'"
+            "--cluster needs Dask. Install it with: pip install 'op-collector[cluster]'"
         ) from None
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))  # of large tasks, mostly

@@ -38,7 +38,9 @@ def query(dataset: Dataset, sql: str) -> pa.Table:
     try:
         import duckdb
     except ImportError:
-        raise InputError("`query` needs DuckDB. Install it with: pip install duckdb") from None
+        raise InputError(
+            "`query` needs DuckDB. Install it with: pip install 'op-collector[sql]'"
+        ) from None
     own = {name for folder in dataset.folders for name in folder.table_names()}
     stored = sorted((own | SCHEMAS.keys()) - set(_PRIVATE))
     words = set(re.findall(r"\w+", sql.lower()))

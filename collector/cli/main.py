@@ -11,6 +11,7 @@ from collector.cli import (
     background,
     capturing,
     comparing,
+    completing,
     exporting,
     faults,
     importing,
@@ -48,6 +49,7 @@ for _module in (
     comparing,
     exporting,
     background,
+    completing,
 ):
     for _command in _module.COMMANDS:
         commands.add_command(_command)

@@ -31,7 +31,11 @@ cluster = click.option(
     "--cluster", metavar="ADDRESS", help="Work on this Dask scheduler's cluster, or a `local` one."
 )
 output_format = click.option(
-    "--format", "output_format", type=click.Choice(["text", "csv", "json"]), default="text"
+    "--format",
+    "output_format",
+    type=click.Choice(["text", "csv", "json"]),
+    default="text",
+    help="Default: text.",
 )
 
 
@@ -59,6 +63,14 @@ class Amount(click.ParamType):  # type: ignore[type-arg]
         self.fail(f"{value!r} is not a number, 0 or more.")
 
 
+def _words(*words: str) -> dict[str, Any]:
+    """Shown and completed here, but checked with the other capture options."""
+    return {
+        "metavar": "|".join(words),
+        "shell_complete": lambda _, __, start: [each for each in words if each.startswith(start)],
+    }
+
+
 _CAPTURE: dict[str, dict[str, Any]] = {
     "kernel_name": {"metavar": "PATTERNS", "help": "Prefixes or globs joined by |, or regex:EXPR."},
     "launch_skip_before_match": {
@@ -75,15 +87,15 @@ _CAPTURE: dict[str, dict[str, Any]] = {
     "record": {"metavar": "KINDS", "help": "Only these span kinds, such as op,kernel."},
     "paused": {"is_flag": True, "default": None, "help": "Record nothing until `capture` asks."},
     "device_kernels": {
-        "metavar": "auto|on|off",
+        **_words("auto", "on", "off"),
         "help": "Sample an accelerator's kernels (the default), take all, or take none.",
     },
     "dump": {
-        "metavar": "stats|tensors",
+        **_words("stats", "tensors"),
         "help": "Record the chosen operators' inputs and outputs.",
     },
     "find_nan": {"is_flag": True, "default": None, "help": "Name what makes the first NaN or Inf."},
-    "level": {"metavar": "op|module|step", "help": "Where those two look. Default: op."},
+    "level": {**_words("op", "module", "step"), "help": "Where those two look. Default: op."},
     "keep_last": {"type": Duration(), "help": "Fold detail older than this into statistics."},
     "hang_timeout": {"type": Duration(), "help": "Report a job that makes no progress this long."},
 }

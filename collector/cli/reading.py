@@ -17,10 +17,21 @@ if TYPE_CHECKING:
     from collector.analysis.dataset import Dataset
 
 
+def _complete_table(context: object, option: object, start: str) -> list[str]:
+    from collector.analysis.registry import ASSEMBLERS
+
+    return [name for name in ASSEMBLERS if name.startswith(start)]
+
+
 @click.command()
 @sources_argument
 @click.option(
-    "--table", "names", multiple=True, metavar="NAME", help="One table in full; repeatable."
+    "--table",
+    "names",
+    multiple=True,
+    metavar="NAME",
+    shell_complete=_complete_table,
+    help="One table in full; repeatable.",
 )
 @click.option(
     "-o", "--output", type=options.PATH, metavar="FOLDER", help="Write each table to a file."

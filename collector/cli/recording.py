@@ -27,7 +27,7 @@ _SHARED_SERVICE_WAIT_S = 5.0
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @options.destination
-@click.argument("command", nargs=-1, required=True)
+@click.argument("command", nargs=-1, required=True, type=click.Path(readable=False))  # to complete
 def run(command: tuple[str, ...], **given: Any) -> int:
     """Run COMMAND and record it.
 

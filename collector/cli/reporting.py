@@ -12,7 +12,7 @@ from collector.cli.sources import open_sources, refuse_source, sources_argument
 from collector.errors import InputError
 
 
-@click.command()
+@click.command(short_help="Write findings, charts and tables to one HTML file.")
 @sources_argument
 @click.option(
     "-o", "--output", required=True, type=options.PATH, metavar="FILE", help="The HTML file."

@@ -20,7 +20,7 @@ Reports = list[dict[str, Any]]
 _WIDTH = 140
 
 
-@click.command()
+@click.command(short_help="Watch running jobs live.")
 @options.any_address
 @click.option("--interval", type=options.Duration(), default="1s", help="Between refreshes: 1s.")
 @options.output_format

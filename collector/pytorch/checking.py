@@ -2,28 +2,23 @@
 
 import contextlib
 import json
-import random
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 
 from collector.client.dumps import is_captured, send_dump
 from collector.client.recorder import Recorder
 from collector.protocol.kinds import NONE
 from collector.protocol.operators import UNINITIALIZED
-from collector.pytorch import calls
-from collector.pytorch.accelerator import accelerator_in_use
+from collector.pytorch import calls, replay
 from collector.pytorch.calls import Call, Tensors, copies, tensors_in
 from collector.pytorch.hooks import safely, untraced
 from collector.pytorch.nan_search import DATA, MADE, NanSearch, bad_in
 from collector.pytorch.places import Place, Places
 
 COMPILED = "compiled region"
-MAX_BATCH_TENSORS = 256
 Finish = Callable[[Any], None]  # takes the call's result, or None if it raised
 
 
@@ -37,7 +32,7 @@ class Observer(Protocol):
     def add_in_graph(self, change: int) -> None: ...
 
 
-class Numbers:
+class TensorChecker:
     """A `Listener` of the observer. The tracker tells it of everything above operators."""
 
     def __init__(self, recorder: Recorder, observer: Observer) -> None:
@@ -231,18 +226,15 @@ class Numbers:
                 self._keep_batch(tensors_in(batch))
 
     def _keep_batch(self, batch: Tensors) -> None:
-        evidence = self._search.evidence
         if self._recorder.step == NONE:
-            evidence.clear()
-        if batch and len(evidence) + len(batch) <= MAX_BATCH_TENSORS:
-            number = len({key.split(".")[1] for key in evidence if key.startswith("batch.")})
-            evidence |= {f"batch.{number}.{key}": each for key, each in copies(batch).items()}
+            self._search.evidence.clear()
+        replay.add_batch(self._search.evidence, batch)
 
     def _begin_step(self) -> None:
         self._search.suspect = None
         if self._searches and self._recorder.options.level != "op":
             with self._unseen():
-                self._search.evidence = _random_state()
+                self._search.evidence = replay.random_state()
 
     def enter_graph(self, inputs: list[Any]) -> Finish | None:
         """A compiled graph is one call. It may reuse its inputs' memory, so they are copied."""
@@ -314,16 +306,3 @@ class Numbers:
 
 def _without_wrappers(name: str) -> str:
     return name.replace("_orig_mod.", "").removeprefix("module.")
-
-
-def _random_state() -> Tensors:
-    state = {
-        "random.torch": torch.get_rng_state(),
-        "random.python": np.array(random.getstate()[1], np.uint32),
-    }
-    if (found := accelerator_in_use()) is not None and hasattr(found[1], "get_rng_state"):
-        state[f"random.{found[0]}"] = found[1].get_rng_state()
-    if "numpy.random" in sys.modules:
-        _, keys, position, *_ = np.random.get_state()
-        state["random.numpy"] = np.append(keys, position).astype(np.uint32)
-    return state

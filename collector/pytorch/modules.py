@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 
 from collector.client.recorder import Recorder
-from collector.pytorch.checking import Numbers
+from collector.pytorch.checking import TensorChecker
 from collector.pytorch.hooks import Leave, safely, untraced, wrapped
 from collector.pytorch.module_names import ModuleNames
 from collector.pytorch.native import NativeObserver
@@ -40,9 +40,9 @@ class _Thread(threading.local):
 
 class ModuleSpans:
     def __init__(
-        self, recorder: Recorder, observer: object, listener: Listener, numbers: Numbers
+        self, recorder: Recorder, observer: object, listener: Listener, checker: TensorChecker
     ) -> None:
-        self._numbers = numbers
+        self._checker = checker
         self._recorder = recorder
         self._native = observer if isinstance(observer, NativeObserver) else None
         self._listener = listener
@@ -52,7 +52,7 @@ class ModuleSpans:
         global _spans, _begin, _end
         _spans = self if on else None
         if self._native is not None:
-            _begin = _never if self._numbers.follows_modules else self._native.begin_module
+            _begin = _never if self._checker.follows_modules else self._native.begin_module
             _end = self._native.end_module
 
     def enter(self, module: Any, arguments: tuple[Any, ...]) -> Leave:
@@ -67,8 +67,8 @@ class ModuleSpans:
             if self._native is not None and not is_outermost:
                 self._native.name_module(module, path)
             frame = recorder.begin(path, "module", details=(type(module).__name__,))
-            if self._numbers.follows_modules or (is_outermost and self._numbers.is_on):
-                finish = safely(self._numbers.enter_module, module, path, arguments, is_outermost)
+            if self._checker.follows_modules or (is_outermost and self._checker.is_on):
+                finish = safely(self._checker.enter_module, module, path, arguments, is_outermost)
 
         def leave(result: object) -> None:
             if result is None:

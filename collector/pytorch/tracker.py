@@ -10,7 +10,7 @@ from collector.client.frame import Frame
 from collector.client.recorder import Recorder
 from collector.protocol.kinds import NONE
 from collector.protocol.packets import Note
-from collector.pytorch.checking import Numbers
+from collector.pytorch.checking import TensorChecker
 from collector.pytorch.device_windows import DeviceWindows
 from collector.pytorch.dispatch import DispatchObserver
 from collector.pytorch.hooks import Leave, safely
@@ -45,8 +45,8 @@ class Tracker:
         self._memory = MemorySampler(recorder, self._send_marks)
         self._thread = _Thread()
         self._forward_step = NONE
-        self.numbers = observer.listener = Numbers(recorder, observer)
-        self._modules = ModuleSpans(recorder, observer, self, self.numbers)
+        self.checker = observer.listener = TensorChecker(recorder, observer)
+        self._modules = ModuleSpans(recorder, observer, self, self.checker)
         self._is_active = False
         recorder.on_change.append(self._switch_modules)
         recorder.add_row("facts", name="hook", value=observer.name)
@@ -94,8 +94,8 @@ class Tracker:
 
     def backward(self, roots: object) -> Leave | None:
         self.steps.notice_work()
-        if self.numbers.is_on:
-            safely(self.numbers.before_backward, roots)
+        if self.checker.is_on:
+            safely(self.checker.before_backward, roots)
         end_span = self.range("backward")
 
         def leave(result: object) -> None:
@@ -106,15 +106,15 @@ class Tracker:
         return leave
 
     def batch(self) -> Leave | None:
-        return self.numbers.take_batch if self.numbers.is_on else None
+        return self.checker.take_batch if self.checker.is_on else None
 
     def graph(self, _: object, inputs: list[Any]) -> Leave | None:
-        return self.numbers.enter_graph(inputs) if self.numbers.is_on else None
+        return self.checker.enter_graph(inputs) if self.checker.is_on else None
 
     def scale(self, scaler: Any, loss: object) -> Leave | None:
         return (
-            self.numbers.before_scaling(loss)
-            if self.numbers.is_on and scaler.is_enabled()
+            self.checker.before_scaling(loss)
+            if self.checker.is_on and scaler.is_enabled()
             else None
         )
 
@@ -145,16 +145,16 @@ class Tracker:
             thread.optimizers.append(optimizer)
         if scaler is None and not thread.has_stepped:
             thread.has_stepped = True
-            if self.numbers.is_on:
-                safely(self.numbers.before_update, optimizer)
+            if self.checker.is_on:
+                safely(self.checker.before_update, optimizer)
         if thread.in_update:
             return None
         thread.in_update = True
         self.steps.notice_work()
 
         def leave(_: object) -> None:
-            if not thread.has_stepped and self.numbers.is_on:
-                safely(self.numbers.before_update, optimizer, scaler)
+            if not thread.has_stepped and self.checker.is_on:
+                safely(self.checker.before_update, optimizer, scaler)
             optimizers, thread.optimizers = thread.optimizers, []
             thread.in_update = thread.has_stepped = False
             self.steps.notice_update(optimizers)

@@ -16,8 +16,9 @@ from collector.service.labels import LabelTable
 class Event:
     """Something that happened in a run.
 
-    The built-in kinds are `run_opened` and `run_closed`, whose `path` is the run's folder, and
-    `dump`, whose `path` is the complete file. Nodes may publish kinds of their own.
+    The built-in kinds are `run_opened` and `run_closed`, whose `path` is the run's folder; `dump`,
+    whose `path` is the complete file; and `nan`, `fault`, `hang` and `recovered`. Nodes may publish
+    kinds of their own.
     """
 
     kind: str

@@ -125,8 +125,9 @@ def test_data_workers_join_the_run_with_their_rank(method):
     assert run.warnings == []
 
 
+# Imported after the group is made, dynamo keeps gloo's threads alive, and they may abort the exit.
 DDP = """
-    import os, torch, torch.distributed as dist
+    import os, torch, torch._dynamo, torch.distributed as dist
     def main(rank=None):
         options = {"rank": rank, "world_size": 2, "init_method": f"file://{os.getcwd()}/store"}
         dist.init_process_group("gloo", **({} if rank is None else options))
