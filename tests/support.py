@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -141,6 +142,11 @@ class Service:
 
         eventually(lambda: not self.status()["clients"])
         return collector.open_run(self.output / name)
+
+    def socket(self):
+        sock = socket.socket(socket.AF_UNIX)
+        sock.connect(self.path)
+        return sock
 
     def raw_client(self, run="run", client=None, **fields):
         """A welcomed connection that sends packets itself, as a client in another language does."""

@@ -141,3 +141,12 @@ def test_runs_with_nothing_in_common_are_not_called_equal(base):
         ({"dump": "stats", "level": "step"}, "--level"),
     ):
         assert cause in refused("diff", base(dump="stats"), base(**options), "--tensors")
+
+
+def test_dumps_that_have_only_inputs_are_compared_by_those(record):
+    base, new = (
+        record(lambda c, n=n: c.dump("x", [np.ones(2), np.full(2, n)])) for n in (1.0, 3.0)
+    )
+    assert "Compared 1 calls" in cli("diff", base.path, base.path, "--tensors").stdout
+    found = cli("diff", base.path, new.path, "--tensors", status=1).stdout
+    assert "First difference: x, rank 0\n  input.1: max error 2," in found

@@ -83,6 +83,9 @@ def compare(
                 found.append(
                     _difference(pair, *max(wrong, key=lambda each: each[1].relative), agree)
                 )
+        elif some.role == "call" and (given := list(judge.errors(some, pair.new[0], "input."))):
+            compared += 1  # `dump(name, [x])` has no outputs, and is there to have x looked at
+            found += [_difference(pair, *each, None) for each in given if not each[2]][:1]
     if not compared:
         raise InputError(
             f"the runs have no dumped call in common, so nothing was compared. {_why(base, new)}"

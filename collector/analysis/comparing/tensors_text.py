@@ -23,11 +23,9 @@ def tensor_lines(result: Comparison, width: int) -> Iterator[str]:
         lines.append("No output differs beyond its tolerance.")
     else:
         inputs = {True: "agree", False: "differ already", None: "were not recorded"}
-        lines += [
-            "",
-            f"First difference: {_where(first)}",
-            f"  Its inputs {inputs[first.inputs_agree]}.",
-        ]
+        lines += ["", f"First difference: {_where(first)}"]
+        if not first.tensor.startswith("input."):
+            lines.append(f"  Its inputs {inputs[first.inputs_agree]}.")
         least = "at least " * (first.basis == "statistics")
         cosine = "" if first.cosine is None else f", cosine {first.cosine:.6f}"
         lines.append(
