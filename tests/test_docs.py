@@ -21,9 +21,11 @@ JOB = """
         with collector.step(), collector.span("aten::linear", "op"):
             collector.dump("aten::linear", [np.ones(2)], [np.ones(2)])
 """
-# Shell examples that need another host, tool or terminal. Their options are still checked.
+# Shell examples that need another host, tool or terminal, or that name a port or a path outside
+# the test's folder. Their options are still checked.
 NOT_RUN = re.compile(
-    r"srun|docker|torchrun|tls:|--cluster|collector (capture|top)|^(make|pip|git) "
+    r"srun|docker|torchrun|--cluster|collector (capture|top)|^(make|pip|git) "
+    r"|tcp:|tls:|--metrics|[ :=][/~]"
 )
 # What the Python examples take for granted.
 NAMES = """
