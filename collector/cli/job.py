@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import queue
 import signal
 import subprocess
+import threading
 from collections.abc import Callable, Mapping, Sequence
 
 _FORWARDED = (
@@ -15,6 +17,8 @@ _FORWARDED = (
     signal.SIGUSR2,
 )
 _WITNESS_WAIT_S = 0.1
+# Any thread may take a signal, but its handler runs only when the main thread next wakes.
+_HANDLER_DELAY_S = 0.2
 
 
 def run_job(
@@ -24,27 +28,37 @@ def run_job(
 
     `on_end` gets its pid while it is a zombie, from which the service learns that signal too.
     """
+    signals: queue.SimpleQueue[int | None] = queue.SimpleQueue()  # None: the job has ended
+    # Left in place afterwards: a second Ctrl-C must not cut off the storing of the run.
+    for each in _FORWARDED:
+        if signal.getsignal(each) is not signal.SIG_IGN:  # nohup's choice is inherited
+            signal.signal(each, lambda number, _: signals.put(number))  # handlers may nest
     with _Witness() as witness:
-        early: list[int] = []
-        job: subprocess.Popen[bytes] | None = None
-
-        def forward(number: int, _: object) -> None:
-            if job is None:
-                early.append(number)
-            elif not witness.also_got(number) and job.returncode is None:
-                os.kill(job.pid, number)  # not `send_signal`, which would collect the zombie
-
-        # Left in place afterwards: a second Ctrl-C must not cut off the storing of the run.
-        for number in _FORWARDED:
-            if signal.getsignal(number) is not signal.SIG_IGN:  # nohup's choice is inherited
-                signal.signal(number, forward)
+        early = [signals.get() for _ in range(signals.qsize())]
         job = subprocess.Popen(command, env=environment, close_fds=False)
-        for each in early:
-            job.send_signal(each)
-        with contextlib.suppress(ChildProcessError, AttributeError):
-            os.waitid(os.P_PID, job.pid, os.WEXITED | os.WNOWAIT)
-            on_end(job.pid)
-        return job.wait()
+        for number in filter(None, early):
+            os.kill(job.pid, number)  # not `send_signal`, which would collect the zombie
+        threading.Thread(target=_await_end, args=(job, signals), daemon=True).start()
+        while (taken := _take(signals)) is not None:
+            if not witness.also_got(taken):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(job.pid, taken)
+    on_end(job.pid)
+    return job.wait()
+
+
+def _await_end(job: "subprocess.Popen[bytes]", signals: queue.SimpleQueue[int | None]) -> None:
+    try:
+        os.waitid(os.P_PID, job.pid, os.WEXITED | os.WNOWAIT)
+    except (ChildProcessError, AttributeError):  # SIGCHLD is ignored, or there is no `waitid`
+        job.wait()
+    signals.put(None)
+
+
+def _take(signals: queue.SimpleQueue[int | None]) -> int | None:
+    while True:
+        with contextlib.suppress(queue.Empty):
+            return signals.get(timeout=_HANDLER_DELAY_S)
 
 
 def restore_interrupts() -> None:

@@ -2,11 +2,12 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import collector
-from tests.support import COLLECTOR, REPOSITORY, cli, names, python, refused
+from tests.support import COLLECTOR, REPOSITORY, cli, eventually, names, python, refused
 
 ONE_SPAN = python("with collector.span('a'): pass")
 
@@ -46,6 +47,21 @@ def test_an_interrupt_reaches_the_job_once(to_group):
         run.send_signal(signal.SIGUSR1)  # passed on after any second interrupt would be
         assert run.stdout.read() == ""
     assert (run.returncode, names(collector.open_run("r"))) == (0, ["a"])
+
+
+def takes_signals(thread):
+    return "SigBlk:\t0000000000000000" in Path(f"/proc/{thread}/status").read_text()
+
+
+def test_a_signal_that_another_thread_takes_is_passed_on():
+    command = [*COLLECTOR, "run", "-o", "r", *python("print(flush=True); input()")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as run:
+        run.stdout.readline()
+        threads = sorted(map(int, os.listdir(f"/proc/{run.pid}/task")))
+        eventually(lambda: "\nState:\tS" in Path(f"/proc/{run.pid}/status").read_text())
+        other = next(t for t in threads if t != run.pid and takes_signals(t))
+        os.kill(other, signal.SIGTERM)  # Linux prefers the thread that is named
+        assert run.wait(60) == 128 + signal.SIGTERM
 
 
 def test_runs_never_mix_unless_asked_or_in_one_slurm_job():
