@@ -1,5 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALLED := pyproject.toml collector/client/_compiled_span.c
+
+# The install compiles no bytecode, and the tests start hundreds of interpreters.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench soak fuzz
 
@@ -28,12 +32,12 @@ fuzz: .venv/.fuzz
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.product: pyproject.toml | $(BIN)/python
+.venv/.product: $(INSTALLED) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable .
 	touch $@
 
-.venv/.dev .venv/.bench .venv/.fuzz: .venv/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+.venv/.dev .venv/.bench .venv/.fuzz: .venv/.%: $(INSTALLED) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]'
 	touch $@
 
 .venv/.hta: | $(BIN)/python

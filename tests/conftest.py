@@ -11,6 +11,8 @@ import collector
 from tests.support import REPOSITORY, SHARED, Service
 
 os.environ["OMP_NUM_THREADS"] = "1"  # before torch is imported, here and in jobs
+# torch.compile would spend half a minute on finding the processor's instruction sets.
+os.environ |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "0"}
 
 # A shell's `&` ignores Ctrl-C, and the processes that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

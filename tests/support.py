@@ -13,17 +13,23 @@ from pathlib import Path
 from collector.client.connection import Connection, command
 from collector.protocol.address import parse_address
 from collector.protocol.packets import Hello, Status, Welcome
+from tests import warm
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 SHARED = REPOSITORY.parent / "shared"
 COLLECTOR = [sys.executable, "-m", "collector"]
 PATIENCE_S = 60
+# The docs' examples run each of these from cold too.
+WARM_COMMANDS = {"diff", "dumps", "export", "faults", "import", "nan", "report", "run", "summary"}
 
 
 def cli(*arguments, status=0, **options):
-    done = subprocess.run(
-        [*COLLECTOR, *map(str, arguments)], capture_output=True, text=True, **options
-    )
+    """With options for `subprocess.run`, every command gets a new interpreter."""
+    arguments = list(map(str, arguments))
+    if options or arguments[0] not in WARM_COMMANDS:
+        done = subprocess.run([*COLLECTOR, *arguments], capture_output=True, text=True, **options)
+    else:
+        done = warm.run(arguments)
     assert done.returncode == status, f"status {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done
 

@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
 from pathlib import Path
 
@@ -14,7 +15,7 @@ HOMES = {"collector": "", "configs": "collector/", "handlers": "collector/"}
 
 def test_a_wheel_built_from_the_sdist_has_every_file_and_no_other_package():
     for folder in HOMES:
-        junk = shutil.ignore_patterns("__pycache__", ".*")
+        junk = shutil.ignore_patterns("__pycache__", ".*", "*.so")
         shutil.copytree(REPOSITORY / folder, Path("source", folder), ignore=junk)
     files = [path.relative_to("source") for path in Path("source").rglob("*") if path.is_file()]
     for name in ("pyproject.toml", "README.md"):
@@ -22,6 +23,7 @@ def test_a_wheel_built_from_the_sdist_has_every_file_and_no_other_package():
     subprocess.run([sys.executable, "-m", "build", "-n", "-o", "dist", "source"], check=True)
     with zipfile.ZipFile(next(Path("dist").glob("*.whl"))) as wheel:
         packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
+    packed.remove(f"collector/client/_compiled_span{sysconfig.get_config_var('EXT_SUFFIX')}")
     assert packed == {f"{HOMES[path.parts[0]]}{path}" for path in files}
 
 
@@ -39,7 +41,7 @@ def test_help_loads_no_heavy_library():
 )
 def test_a_missing_extra_names_its_install_command(module, extra, command):
     Path(f"{module}.py").write_text("raise ImportError")  # found first, in the current folder
-    done = cli(*command, REPOSITORY / "tests/golden/format-1/run", status=2)
+    done = cli(*command, REPOSITORY / "tests/golden/format-1/run", status=2, cwd=".")
     assert f"pip install 'op-collector[{extra}]'" in done.stderr
 
 

@@ -16,6 +16,7 @@ import attrs
 
 from collector.client import identity
 from collector.client.bridge import Bridge
+from collector.client.compiled import use_compiled
 from collector.client.frame import Frame, Scope, pack_open, root_frame
 from collector.client.gate import Gate
 from collector.client.link import Link
@@ -62,6 +63,9 @@ _SPAN_KINDS = (*HOST_KINDS, "communication")
 class Recorder:
     """Everything that belongs to one client id. A forked child gets a new one."""
 
+    # The C version of `Span` reads these by their offsets.
+    __slots__ = ("__dict__", "__weakref__", "current", "last_id", "step", "thread", "writer")
+
     def __init__(
         self, address: Address, *, run: str, rank: int, on_full: OnFull, capture: Mapping[str, Any]
     ) -> None:
@@ -106,6 +110,7 @@ class Recorder:
 
     def start(self, on_welcome: Callable[[], None]) -> None:
         self._on_welcome = on_welcome
+        use_compiled(Recorder, Writer)
         self.link.start(self._on_packet)
 
     def _on_packet(self, packet: Packet) -> None:

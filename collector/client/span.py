@@ -24,7 +24,7 @@ class Span(Frame):
 
     The common case is a new object for a known range, with no rule in force. For that, the object
     is its own frame, and `__enter__` and `__exit__` repeat `Recorder.begin` and `Recorder.end`
-    without calling any Python code.
+    without calling any Python code. `_compiled_span.c` does the same in C.
     """
 
     __slots__ = ("_client", "_details", "_entries", "_name")

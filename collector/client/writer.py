@@ -46,6 +46,9 @@ _WORDS = COUNTER_WORDS | SENT_WORDS
 class Writer:
     """The Python lane. `Span` reads its fields directly, for speed."""
 
+    # The C version of `Span` reads these by their offsets.
+    __slots__ = ("__dict__", "at", "free_slots", "head", "limit", "open", "spans")
+
     def __init__(self, segment: Segment, link: Link, on_full: OnFull) -> None:
         self.link = link
         self.blocks = on_full == "block"

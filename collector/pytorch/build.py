@@ -61,7 +61,8 @@ def _cache() -> Path:
 
 
 def _flags() -> list[str]:
-    home = Path(torch.__file__).parent
+    # Environments that link to one torch share a build.
+    home = Path(torch.__file__).parent.resolve()
     return [
         "-std=c++20" if torch.__version__ >= "2.10" else "-std=c++17",
         *("-O3", "-shared", "-fPIC", "-fvisibility=hidden"),

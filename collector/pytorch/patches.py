@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from collector.client.compiled import use_python
 from collector.client.identity import RANK_VARIABLE
 from collector.client.span import Span, Step
 from collector.pytorch import modules
@@ -146,6 +147,7 @@ def _profilers() -> None:
 
 def _own_spans() -> None:
     """The job's `collector.span` must not break a compiled graph either."""
+    use_python()
     for cls in (Span, Step):
         cls.__enter__ = outside_graphs(cls.__enter__, lambda self: self)  # type: ignore[method-assign]
         cls.__exit__ = outside_graphs(cls.__exit__, lambda *_: None)  # type: ignore[method-assign]

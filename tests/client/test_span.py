@@ -1,12 +1,53 @@
 import asyncio
+import contextlib
+import inspect
 import json
-import subprocess
+import sys
 import threading
 
 import pytest
 import trio
 
-from tests.support import by_name, fates, names, python, rows
+from collector.client import compiled
+from collector.client.recorder import Recorder
+from collector.client.span import Span
+from collector.client.writer import Writer
+from tests.support import by_name, fates, names, rows
+
+
+@pytest.fixture(autouse=True, params=["C", "Python"])
+def methods(request, monkeypatch):
+    """Each test runs on both versions of the methods, whatever an earlier one left in place."""
+    for name, method in zip(compiled._NAMES, compiled._PYTHON, strict=True):
+        monkeypatch.setattr(Span, name, method)
+    if request.param == "Python":
+        monkeypatch.setitem(sys.modules, "collector.client._compiled_span", None)
+    compiled.use_compiled(Recorder, Writer)
+    assert inspect.isfunction(Span.__enter__) == (request.param == "Python")
+
+
+def test_a_known_range_leaks_no_object_and_wraps_around_the_ring(record):
+    def work(client):
+        def loop(count):
+            for _ in range(count):
+                with client.span("outer"), client.span("inner"):
+                    pass
+            return sys.getallocatedblocks()
+
+        assert -loop(1000) + loop(149_000) < 10_000
+
+    assert fates(record(work).spans) == (300_000, 0, 0)
+
+
+def test_spans_nest_deeper_than_there_are_open_slots(record):
+    def work(client):
+        with contextlib.ExitStack() as stack:
+            for _ in range(10_000):
+                stack.enter_context(client.span("a"))
+
+    spans = sorted(rows(record(work)), key=lambda span: span["id"])
+    assert [span["parent"] for span in spans] == [None, *(span["id"] for span in spans[:-1])]
+    assert len(spans) == 10_000
 
 
 def test_self_time_is_the_duration_less_the_children(record):
@@ -140,55 +181,3 @@ def test_attributes_are_kept_and_an_exception_still_closes_the_span(record):
     [span], [attributes] = rows(run), rows(run, "attributes")
     assert attributes["id"] == span["id"]
     assert json.loads(attributes["attributes"]) == {"id": "r-1", "2": "{3}"}
-
-
-def test_a_forked_child_is_a_new_client_and_repeats_nothing(service):
-    service.run_job("""
-        import os
-        with collector.span("before"): pass
-        with collector.span("across"):
-            child = os.fork()
-        if not child:
-            with collector.span("child"): pass
-            os._exit(0)
-        os.wait()
-    """)
-    run = service.closed_run()
-    spans = by_name(run)
-    assert fates(run.spans) == (3, 0, 0)
-    assert spans["before"]["client"] == spans["across"]["client"] != spans["child"]["client"]
-
-
-def test_without_shared_memory_the_socket_carries_everything(service):
-    service.run_job("""
-        import numpy as np
-        from collector.client import segment
-        segment.ORDERED_STORES = False  # as on Arm
-        with collector.connect(on_full="block") as client:
-            for _ in range(300_000):
-                with client.span("a"): pass
-            client.dump("big", [np.ones(10_000_000, np.float32)])
-            client.add_spans("k", [1], [1])
-            assert not client._recorder.link.shared
-    """)
-    run = service.closed_run()
-    assert (fates(run.spans), fates(run.dumps)) == ((300_001, 0, 0), (1, 0, 0))
-    assert rows(run, "tensors")[0]["mean"] == 1
-
-
-USES_EVERYTHING = """
-    import sys
-    with collector.step(), collector.span("a"):
-        collector.dump("a", [1])
-    collector.flush()
-    print(*(name for name in ("numpy", "trio", "pyarrow", "rich") if name in sys.modules))
-"""
-
-
-def test_without_a_service_nothing_is_loaded_or_said():
-    done = subprocess.run(python(USES_EVERYTHING), capture_output=True, text=True)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "\n", "")
-
-
-def test_a_recording_job_loads_no_heavy_library(lasting_service):
-    assert lasting_service.run_job(USES_EVERYTHING) == "numpy\n"

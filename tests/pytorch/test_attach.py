@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import collector
+from collector.pytorch.build import observer_library
 from tests.support import COLLECTOR, by_name, cli, fates, names, refused, rows, script
 
 ONE_OPERATOR = "import torch; print(torch.ones(2).neg().tolist())"
@@ -100,7 +102,9 @@ def test_without_an_observer_a_python_hook_takes_over_with_one_warning(compiler,
 
 def test_an_unwritable_cache_costs_one_warning(tmp_path):
     (tmp_path / "file").touch()
-    environment = os.environ | {"COLLECTOR_CACHE": "file/cache"}
+    copy = f"import shutil, sys; shutil.copy({str(observer_library())!r}, sys.argv[-1][2:])"
+    compiler = shlex.join(script(copy, "compiler.py"))  # the real one's result, without its time
+    environment = os.environ | {"COLLECTOR_CACHE": "file/cache", "CXX": compiler}
     done = cli("run", "-o", "r", sys.executable, "-c", ONE_OPERATOR, env=environment)
     assert done.stderr.count("cannot write to the cache") == 1
     assert "aten::neg" in names(collector.open_run("r"))
@@ -187,9 +191,8 @@ def test_compiled_jobs_keep_their_graphs_and_their_loss():
         print(loss.item().hex(), counters["stats"]["unique_graphs"], counters["frames"]["total"])
         print(sum(counters["graph_break"].values()))
     """)
-    environment = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
-    bare = subprocess.check_output(job, text=True, env=environment)
-    assert cli("run", "-o", "r", *job, env=environment).stdout == bare
+    bare = subprocess.check_output(job, text=True)
+    assert cli("run", "-o", "r", *job).stdout == bare
     run = collector.open_run("r")
     assert "torch.compile" in names(run) and names(run, "step") == ["step"] * 4
 

@@ -217,11 +217,7 @@ def test_a_compiled_region_stays_compiled_keeps_its_loss_and_is_checked_at_its_b
             loss.backward(); optimizer.step()
             print(loss.item(), torch._dynamo.utils.counters["stats"]["unique_graphs"])
     """)
-    environment = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
-    bare = subprocess.check_output(job, text=True, env=environment)
-    assert (
-        cli("run", "-o", "r", "--find-nan", "--dump", "tensors", *job, env=environment).stdout
-        == bare
-    )
+    bare = subprocess.check_output(job, text=True)
+    assert cli("run", "-o", "r", "--find-nan", "--dump", "tensors", *job).stdout == bare
     found = finding(collector.open_run("r"))
     assert (found["operator"], found["step"], found["cause"]) == ("compiled region", 2, "made")

@@ -1,0 +1,11 @@
+"""What `tests.warm` loads before it forks."""
+
+import importlib
+
+from collector.cli.tuning import tune_process
+
+tune_process()
+for name in ("cli.main", "analysis.run", "analysis.text", "importers.send", "service.thread"):
+    importlib.import_module(f"collector.{name}")
+for name in ("numpy.ma", "pyarrow.acero", "pyarrow.parquet", "rich.console"):
+    importlib.import_module(name)
