@@ -23,6 +23,7 @@ class Figure:
     unit: str
     at_most: float | None = None
     at_least: float | None = None
+    aim: float | None = None  # beyond the limit; missing it fails nothing
 
     @property
     def is_met(self):
@@ -35,6 +36,9 @@ class Figure:
         verdict = f"{target:<8} {'met' if self.is_met else 'MISSED'}"
         if self.at_most is None and self.at_least is None:
             verdict = ""
+        if self.aim is not None:
+            is_reached = self.value >= self.aim if self.at_least else self.value <= self.aim
+            verdict = f"{verdict:<15}  aim {self.aim}{', reached' if is_reached else ''}"
         result = f"{self.value:.3g}{self.unit}"
         return f"{self.name:<34} {self.ours:>20}  {self.peer:<38} {result:>9}  {verdict}"
 

@@ -45,6 +45,6 @@ def figures():
         trials = [step_times(folder, trial) for trial in range(3)]
     bare, peer, ours, cheap = map(statistics.median, zip(*trials, strict=True))
     mine, against = f"{ours:.1f} ms", f"bare job {bare:.1f} ms"
-    yield Figure("--find-nan", mine, against, ours / bare, "x", at_most=2.8)
+    yield Figure("--find-nan", mine, against, ours / bare, "x", at_most=2.8, aim=1.4)
     yield Figure("--find-nan", mine, f"detect_anomaly {peer:.1f} ms", ours / peer, "x", at_most=1)
     yield Figure("--find-nan --level step", f"{cheap:.1f} ms", against, cheap / bare, "x", 1.3)

@@ -79,12 +79,14 @@ def figures():
         cli("run", "-o", folder / "warm", *job, "--steps", 1)  # compiles the observer
         trials = [step_times(folder, trial) for trial in range(7)]
         bare, *others = map(statistics.fmean, zip(*trials, strict=True))
-        cases = [("step time", 1.2), ("step time, paused", 1.02), ("paused after a capture", 1.02)]
-        for at, ((name, most), each) in enumerate(zip(cases, others, strict=True), 1):
+        cases = {
+            "step time": {"at_most": 1.2, "aim": 1.05},
+            "step time, paused": {"at_most": 1.02},
+            "paused after a capture": {"at_most": 1.02},
+        }
+        for at, ((name, targets), each) in enumerate(zip(cases.items(), others, strict=True), 1):
             ratio = statistics.fmean(trial[at] / trial[0] for trial in trials)
-            yield Figure(
-                name, f"{each:.2f} ms", f"bare job {bare:.2f} ms", ratio, "x", at_most=most
-            )
+            yield Figure(name, f"{each:.2f} ms", f"bare job {bare:.2f} ms", ratio, "x", **targets)
 
         results = collections.defaultdict(list)
 
@@ -103,7 +105,9 @@ def figures():
             lambda: whole("bare", *job),
         )
         against = f"torch.profiler {peer:.1f} s, bare {alone:.1f} s"
-        yield Figure("start to table", f"{ours:.1f} s", against, ours / peer, "x", at_most=0.25)
+        yield Figure(
+            "start to table", f"{ours:.1f} s", against, ours / peer, "x", at_most=0.25, aim=0.17
+        )
         slow, quick = medians("mean_step_ms")
         against = f"bare job {quick:.2f} ms"
         yield Figure("step time of torch.profiler", f"{slow:.2f} ms", against, slow / quick, "x")
@@ -115,11 +119,17 @@ def figures():
             extra = result["max_rss_mb"] - timed(*job, "--steps", steps)[1]["max_rss_mb"]
             against = f"torch.profiler, 50 steps +{more:.0f} MB"
             yield Figure(
-                f"job's memory, {steps} steps", f"+{extra:.0f} MB", against, extra, " MB", 64
+                f"job's memory, {steps} steps",
+                f"+{extra:.0f} MB",
+                against,
+                extra,
+                " MB",
+                64,
+                aim=16,
             )
         run = collector.open_run(path)
         operators = sum(run.table("op_statistic")["Count"].to_pylist())
         each = size_bytes(path) / operators
-        yield Figure("disk for an operator", f"{each:.1f} B", "", each, " B", at_most=12)
+        yield Figure("disk for an operator", f"{each:.1f} B", "", each, " B", at_most=12, aim=5)
         stored = f"{run.spans.stored:,} stored"
         yield Figure("spans dropped", stored, "", run.spans.dropped, "", at_most=0)

@@ -41,5 +41,7 @@ def figures():
             lambda: float(subprocess.check_output(python(OURS), env={"XDG_RUNTIME_DIR": folder})),
         )
     against = f"viztracer {peer:.2f} us"
-    yield Figure("with span(...)", f"{ours:.2f} us", against, ours / peer, "x", at_most=0.5)
+    yield Figure(
+        "with span(...)", f"{ours:.2f} us", against, ours / peer, "x", at_most=0.5, aim=0.2
+    )
     yield Figure("with span(...), no service", f"{idle:.2f} us", against, idle / peer, "x")

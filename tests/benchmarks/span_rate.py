@@ -96,7 +96,9 @@ def figures():
             lambda: through_the_bare_loop(folder, 10_000_000),
         )
     against = f"bare trio loop {peer:.1f} M/s"
-    yield Figure("spans a second", f"{ours:.1f} M/s", against, ours / peer, "x", at_least=0.1)
+    yield Figure(
+        "spans a second", f"{ours:.1f} M/s", against, ours / peer, "x", at_least=0.1, aim=0.3
+    )
     # The peak comes when two seals overlap, which one short run may miss.
     few, many = max(peak_memory_mb(5_000_000) for _ in range(4)), peak_memory_mb(50_000_000)
     yield Figure("service memory, 50 M spans", f"{many:.0f} MB", "", many, " MB", at_most=300)

@@ -61,7 +61,9 @@ def figures():
             lambda: timed("ten", *COLLECTOR, "summary", folder / "ten.json.gz"),
         )
     against = f"HolisticTraceAnalysis {peer:.1f} s"
-    yield Figure("summary of a trace", f"{ours:.2f} s", against, ours / peer, "x", at_most=0.25)
+    yield Figure(
+        "summary of a trace", f"{ours:.2f} s", against, ours / peer, "x", at_most=0.25, aim=0.1
+    )
     mine, against = f"{peaks['ours']:.0f} MB", f"HolisticTraceAnalysis {peaks['peer']:.0f} MB"
     yield Figure("its memory", mine, against, peaks["ours"] / peaks["peer"], "x", at_most=1)
     yield Figure("ten times the trace", f"{ten:.1f} s", f"once {ours:.2f} s", ten / ours, "x", 10)
