@@ -159,7 +159,8 @@ def test_ranks_land_in_one_run_and_their_collectives_pair_up(launcher):
     rank = {client["client"]: client["rank"] for client in rows(run, "clients")}
     details = {(a["client"], a["id"]): json.loads(a["attributes"]) for a in rows(run, "attributes")}
     reductions = {0: [], 1: []}
-    for span in rows(run):
+    # A gloo thread may be so late to end its span that the next one ends first.
+    for span in sorted(rows(run), key=lambda span: span["start_ns"]):
         if span["name"] == "gloo:all_reduce":
             reductions[rank[span["client"]]].append(details[span["client"], span["id"]])
     assert reductions[0] == reductions[1]
