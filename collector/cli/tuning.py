@@ -1,6 +1,7 @@
 """Settings for the processes that are our own. A job or an embedding application keeps its own."""
 
 import atexit
+import contextlib
 import functools
 import gc
 import os
@@ -11,6 +12,11 @@ _VARIABLES = {
     "OPENBLAS_NUM_THREADS": "1",  # its threads would spin on the job's cores
 }
 
+# For glibc's `mallopt`. With a heap for each thread, what one thread frees is lost to the others.
+# And a block that goes back to the kernel costs a page fault a page when it is needed again.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_HEAP = {_M_ARENA_MAX: 1, _M_MMAP_THRESHOLD: 8 << 20, _M_TRIM_THRESHOLD: 32 << 20}
+
 
 @functools.cache
 def tune_process() -> None:
@@ -18,6 +24,7 @@ def tune_process() -> None:
     # Loading libraries and parsing make many objects and few cycles.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+    _tune_heap()
     added = _VARIABLES.keys() - os.environ.keys()
     os.environ.update({name: _VARIABLES[name] for name in added})
     import numpy  # noqa: F401
@@ -26,3 +33,11 @@ def tune_process() -> None:
     pa.default_memory_pool()
     for name in added:
         del os.environ[name]  # a job must not inherit them
+
+
+def _tune_heap() -> None:
+    import ctypes
+
+    with contextlib.suppress(AttributeError):  # another C library
+        for option, value in _HEAP.items():
+            ctypes.CDLL(None).mallopt(option, value)
