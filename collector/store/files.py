@@ -51,12 +51,15 @@ class PendingFile:
             raise ValueError("the file is closed")
         if self._written < self.size_bytes:
             os.ftruncate(self._fd, self._written)
-        self.path.parent.mkdir(parents=True, exist_ok=True)
         wanted, attempt = self.path, 0
         while os.path.lexists(self.path):
             attempt += 1
             self.path = wanted.with_stem(f"{wanted.stem}~{attempt}")
-        self._temporary.rename(self.path)
+        try:
+            os.rename(self._temporary, self.path)
+        except FileNotFoundError:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            os.rename(self._temporary, self.path)
         self._close(self._written)
 
     def discard(self) -> None:

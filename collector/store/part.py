@@ -243,15 +243,16 @@ class Part:
             self._add_bytes(-file.size_bytes - _BLOCK_BYTES)
             return
         self._add_bytes(kept_bytes - file.size_bytes)
-        inside = file.path.relative_to(self.folder)
         with self._state_lock:
-            self._unsynced.update(self.folder / path for path in (inside, *inside.parents))
+            self._unsynced.add(file.path)
 
     def _sync_files(self) -> None:
         with self._sync_lock:  # so that a second caller cannot return while the first still syncs
             with self._state_lock:
-                paths, self._unsynced = self._unsynced, set()
-            for path in paths:
+                files, self._unsynced = self._unsynced, set()
+            inside = {file.parent.relative_to(self.folder) for file in files}
+            folders = {self.folder / each for path in inside for each in (path, *path.parents)}
+            for path in files | folders:
                 with contextlib.suppress(FileNotFoundError):  # the user has moved it
                     layout.sync_path(path)
 
