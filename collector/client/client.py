@@ -10,11 +10,11 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
 from collector.client import identity
-from collector.client.span import Span, Step
+from collector.client.span import Span, Step, untimed_in_graphs
 from collector.client.warn import warn_once
 from collector.errors import CollectorError, InputError, ServiceError
 from collector.protocol.address import ADDRESS_VARIABLE, Address, parse_address
@@ -32,6 +32,8 @@ _clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
 
 class Client:
     """Records into one run. Make one with `collector.connect`; any thread may use it."""
+
+    _dump: Callable[..., None]
 
     def __init__(
         self,
@@ -51,10 +53,12 @@ class Client:
         self._lock = threading.RLock()
         _clients.add(self)
 
+    @untimed_in_graphs
     def step(self, number: int | None = None) -> Step:
         """Marks one iteration. Without a number, it takes the one after the last, from 0."""
         return Step(self, number)
 
+    @untimed_in_graphs
     def span(
         self, name: str, kind: str = "range", attributes: Mapping[str, Any] | None = None
     ) -> Span:
@@ -77,10 +81,9 @@ class Client:
         physical_device: int | str | None = None,
     ) -> None:
         """Saves an operator's tensors. The caller may overwrite them as soon as this returns."""
-        if recorder := self._active():
-            from collector.client.dumps import dump
-
-            dump(recorder, name, inputs, outputs, device, physical_device)
+        _prepare_dump(self)
+        if recorder := self._recorder:
+            self._dump(recorder, name, inputs, outputs, device, physical_device)
 
     def add_spans(
         self,
@@ -297,6 +300,17 @@ class Client:
         if self._started is not None:
             self._started.abandon()
             self._recorder, self._started, self._unopened = None, None, True
+
+
+def _prepare_dump(client: Client) -> None:
+    """torch.compile calls this as it traces, so a graph breaks for a dump only under a service."""
+    if client._active():
+        from collector.client.dumps import dump, untraced_dump
+
+        client._dump = untraced_dump() if "torch._dynamo" in sys.modules else dump
+
+
+_prepare_dump._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def connect(

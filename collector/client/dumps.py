@@ -1,7 +1,9 @@
 """`dump`: tensors go through the staging ring in chunks."""
 
+import functools
+import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -34,6 +36,12 @@ def dump(
     values = {**_numbered("input", inputs), **_numbered("output", outputs)}
     if is_captured(recorder, name, NONE if not isinstance(device, int) else device):
         send_dump(recorder, name, values, device=device, physical_device=physical_device)
+
+
+@functools.cache
+def untraced_dump() -> Callable[..., None]:
+    """For a job that has loaded torch.compile, which would otherwise compile this module."""
+    return sys.modules["torch"].compiler.disable(dump)  # type: ignore[no-any-return]
 
 
 def send_dump(

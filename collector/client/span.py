@@ -175,6 +175,25 @@ class Step:
             recorder.steps.leave(frame.step)
 
 
+class Untimed:
+    """What torch.compile sees in place of a span or a step, so that its graph stays whole."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        pass
+
+    def __call__(self, function: F) -> F:
+        return function
+
+
+def untimed_in_graphs(method: F) -> F:
+    """torch.compile traces this attribute instead of the method. It costs other calls nothing."""
+    method._torchdynamo_inline = lambda *_, **__: Untimed()  # type: ignore[attr-defined]
+    return method
+
+
 def _step_number(given: int | None) -> int | None:
     try:
         if given is None or 0 <= (given := operator.index(given)) < 2**62:

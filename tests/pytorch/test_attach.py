@@ -10,10 +10,11 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+import torch
 
 import collector
 from collector.pytorch.build import observer_library
-from tests.support import COLLECTOR, by_name, cli, fates, names, refused, rows, script
+from tests.support import COLLECTOR, REPOSITORY, by_name, cli, fates, names, refused, rows, script
 
 ONE_OPERATOR = "import torch; print(torch.ones(2).neg().tolist())"
 
@@ -196,6 +197,39 @@ def test_compiled_jobs_keep_their_graphs_and_their_loss():
     assert cli("run", "-o", "r", *job).stdout == bare
     run = collector.open_run("r")
     assert "torch.compile" in names(run) and names(run, "step") == ["step"] * 4
+
+
+COMPILED_MARKS = """
+    import collector, sys
+    if "early" in sys.argv:
+        with collector.span("before torch"): pass
+    import torch
+    @collector.span("decorated")
+    def marked(x):
+        with collector.step(), collector.span("inside", attributes={"a": 1}):
+            return x + 1
+    def dumped(x):
+        collector.dump("x", [x])
+        return x + 1
+    x = torch.compile(dumped, backend="eager", fullgraph="alone" in sys.argv)(torch.ones(1))
+    print(torch.compile(lambda x: marked(x), backend="eager", fullgraph=True)(x).item())
+"""
+
+
+@pytest.mark.parametrize("case", ["alone", "early", "late"])
+def test_a_job_that_is_not_attached_may_mark_and_dump_in_compiled_code(case, service):
+    found = {"COLLECTOR_ADDRESS": service.address, "COLLECTOR_RUN": "run"}
+    env = os.environ | ({} if case == "alone" else found)
+    done = subprocess.run([*script(COMPILED_MARKS), case], env=env, capture_output=True)
+    assert (done.stdout, done.stderr) == (b"3.0\n", b"")
+    if case != "alone":
+        assert service.closed_run().load_dump(0)["input.0"].tolist() == [1]
+
+
+def test_the_observer_compiles_for_a_torch_without_distributed():
+    home, source = Path(torch.__file__).parent, REPOSITORY / "collector/pytorch/observer"
+    flags = ["-std=c++20", "-fsyntax-only", "-DNDEBUG", f"-I{REPOSITORY}/collector/native"]
+    subprocess.run(["c++", *flags, f"-isystem{home}/include", source / "observer.cpp"], check=True)
 
 
 def test_kill_ends_the_job_after_its_last_operator():

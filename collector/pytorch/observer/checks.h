@@ -2,6 +2,8 @@
 // only those whose outputs are not finite. collector/pytorch/calls.py is the other half.
 #pragma once
 
+#include <ATen/core/function_schema.h>
+
 #include <cmath>
 #include <exception>
 
