@@ -3,6 +3,7 @@
 import contextlib
 import json
 import signal
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,7 @@ class _Client:
         self.progress_ns = context.client.now_ns()
         self.hang: int | None = None  # the number of its report, while it lasts
         self.stacks = ""
+        self.unsent = Totals()
         self.oom_kills = _oom_kills()
 
 
@@ -119,6 +121,12 @@ class Faults(Node):
             await self._report_fault(packet, client, context)
         elif isinstance(packet, Configure):
             client.progress_ns = context.client.now_ns()
+        elif isinstance(packet, Totals):
+            # What it sent is told only at its end, also if it was killed as it hung.
+            unsent = attrs.evolve(packet, spans_sent=0, dumps_sent=0)
+            if unsent != client.unsent:
+                client.unsent = unsent
+                _progress(client, context)
         else:
             _progress(client, context)
         return packet
@@ -162,7 +170,8 @@ class Faults(Node):
             is_known = other.client.rank in ledgers and not each.collectives.groups
             if other.run is context.run and not is_known:
                 ledgers[other.client.rank] = each.collectives
-        details = history.summary(open_spans) | {"stacks": stack_text.stacks(client.stacks)}
+        stacks = [*stack_text.stacks(client.stacks), *self._busy_workers(context)]
+        details = history.summary(open_spans) | {"stacks": stacks}
         details["collectives"] = list(collectives.disagreements(ledgers))
         if snapshot.age_s > max(options.hang_timeout / 2, 1):
             details["note"] = (
@@ -173,6 +182,14 @@ class Faults(Node):
         _report(
             client, context, "hang", f"no progress for {stalled_s:.1f} s", details, history.step
         )
+
+    def _busy_workers(self, context: Context) -> Iterator[dict[str, Any]]:
+        """A rank that waits for data is stuck where one of its loader's workers is."""
+        own = (context.run, context.client.rank, context.client.host)
+        for other, each in self._clients.items():
+            is_own = (other.run, other.client.rank, other.client.host) == own
+            if each.is_helper and is_own and other is not context:
+                yield from stack_text.busy_worker(each.stacks, other.client.pid)
 
 
 def _progress(client: _Client, context: Context) -> None:

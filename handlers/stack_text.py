@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 MAX_FRAMES = 40
@@ -36,3 +37,14 @@ def stacks(text: str) -> list[dict[str, Any]]:
             thread, name = known if isinstance(known, list) and len(known) == 2 else (None, None)
             found.append({"thread": thread, "name": name, "frames": own[:MAX_FRAMES][::-1]})
     return found[::-1]
+
+
+def busy_worker(text: str, pid: int) -> Iterator[dict[str, Any]]:
+    """A data loader's worker, unless it waits for work. A fork's inherited frames are left out."""
+    for stack in stacks(text):
+        frames = stack["frames"]
+        loops = [at for at, frame in enumerate(frames) if frame.endswith(" in _worker_loop")]
+        own = frames[loops[-1] + 1 :] if loops else frames
+        is_main = loops or stack["thread"] == pid
+        if is_main and own and "/multiprocessing/queues.py:" not in own[0]:
+            yield stack | {"name": f"data worker (pid {pid})", "frames": own}

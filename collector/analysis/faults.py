@@ -1,6 +1,9 @@
 """A run's crashes, hangs and kernel faults, and their text."""
 
+import collections
+import itertools
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +13,9 @@ from collector.analysis.dataset import Dataset
 Report = dict[str, Any]
 
 SHOWN_FRAMES = 8
+UNWINDING_NS = 2 * 10**9  # spans end as an exception leaves them, just before it is reported
+_LIBRARY = re.compile(r"/lib(64)?/python3[.0-9t]*/|^<frozen ")
+_WAITS = re.compile(r"/threading\.py:[0-9]+ in wait$")
 _VERBS = {"crash": "died", "exception": "raised", "hang": "hung", "kernel": "had a fault"}
 
 
@@ -17,13 +23,19 @@ def fault_reports(dataset: Dataset) -> list[Report]:
     """In order of time. A hang has `recovered`: the text of its end, or None."""
     reports: list[Report] = []
     hangs: dict[tuple[int, int], Report] = {}
+    resumed: dict[int, tuple[Report, int]] = {}  # each client's last hang that ended, and when
     rows = dataset.table("faults").sort_by([("time_ns", "ascending"), ("number", "ascending")])
     last = {row["client"]: row for row in rows.to_pylist()}
     for row in rows.to_pylist():
         details, client = json.loads(row["details"]), dataset.clients[row["process"]]
         if row["kind"] == "recovered":
-            hangs.pop((row["client"], details["hang"]), {})["recovered"] = row["cause"]
+            hang = hangs.pop((row["client"], details["hang"]), {})
+            hang["recovered"], resumed[row["client"]] = row["cause"], (hang, row["time_ns"])
             continue
+        if row["kind"] == "exception" and row["client"] in resumed:
+            hang, time_ns = resumed.pop(row["client"])
+            if row["time_ns"] - time_ns < UNWINDING_NS:
+                hang["recovered"] = None
         if details.get("lost") and (client.state != "cut" or row != last[row["client"]]):
             continue  # only its link was down
         report = {name: row[name] for name in ("kind", "cause", "rank", "step", "time_ns")}
@@ -62,9 +74,7 @@ def detail_lines(report: Report) -> Iterator[str]:
         )
         sizes = (f"{(each['size_bytes'] or 0) / 2**20:,.0f} MiB" for each in memory)
         yield "Last memory sample: " + ", ".join(map("{} on {}".format, sizes, places))
-    for stack in report.get("stacks", ()):
-        yield f"Python stack of {stack['name'] or 'a thread'}, the innermost call last:"
-        yield from (f"  {frame}" for frame in stack["frames"][-SHOWN_FRAMES:])
+    yield from _stack_lines(report.get("stacks", []))
     yield from report.get("traceback", "").splitlines()[-3 * SHOWN_FRAMES :]
     for core in report.get("cores", ()):
         yield from _core_lines(core)
@@ -75,6 +85,24 @@ def detail_lines(report: Report) -> Iterator[str]:
         )
         yield f"Exception dump, whole in --format json: {names}"
     yield from filter(None, [report.get("note")])
+
+
+def _stack_lines(stacks: list[Report]) -> Iterator[str]:
+    waiting: collections.Counter[str] = collections.Counter()
+    for stack in stacks:
+        name, frames = stack["name"] or "a thread", stack["frames"]
+        own = [at for at, frame in enumerate(frames) if not _LIBRARY.search(frame)]
+        if len(stacks) > 1 and not own and _WAITS.search(frames[-1]) and name != "MainThread":
+            waiting[name] += 1
+            continue
+        yield f"Python stack of {name}, the innermost call last:"
+        # The job's own lines matter most, however deep a library goes below them.
+        shown = {*own[-SHOWN_FRAMES // 2 :], *range(len(frames))[-SHOWN_FRAMES:]}
+        for is_shown, group in itertools.groupby(range(len(frames)), shown.__contains__):
+            yield from (f"  {frames[at]}" for at in group) if is_shown else ["  ..."]
+    if waiting:
+        names = (name + f" ({count})" * (count > 1) for name, count in waiting.items())
+        yield f"Libraries' threads that wait: {', '.join(names)}"
 
 
 def _span(span: Report) -> str:

@@ -27,10 +27,8 @@ def warnings(dataset: Dataset) -> list[str]:
     if dropped := sum(each.rows_dropped for each in clients):
         found.append(f"{dropped:,} marks, samples or counters were dropped.")
     if unfinished := sum(each.spans_unfinished for each in clients):
-        found.append(
-            f"{unfinished:,} spans were still open when their process ended. "
-            "They are kept as unfinished, and are in no statistic."
-        )
+        some = "1 span was" if unfinished == 1 else f"{unfinished:,} spans were"
+        found.append(f"{some} still open at a process's end. Unfinished spans are in no statistic.")
     states = [state for folder in dataset.folders for state in folder.part_states]
     if "live" in states:
         found.append("the run is still being recorded; this is what has arrived so far.")
@@ -57,4 +55,4 @@ def warnings(dataset: Dataset) -> list[str]:
 def lasting_warnings(dataset: Dataset) -> list[str]:
     """Those that an export must carry, as its own events do not show them."""
     shown_again = coverage.caveats(dataset)
-    return [w for w in warnings(dataset) if w not in shown_again and "were still open" not in w]
+    return [w for w in warnings(dataset) if w not in shown_again and "still open at" not in w]

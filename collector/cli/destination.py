@@ -4,6 +4,8 @@ import contextlib
 import itertools
 import logging
 import os
+import shlex
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import Any
 
 import attrs
 
+from collector.cli.output import say
 from collector.client import identity
 from collector.client.connection import command
 from collector.errors import InputError
@@ -19,6 +22,7 @@ from collector.protocol.capture import CaptureOptions
 from collector.protocol.packets import Status
 from collector.service.config import Network, load_config
 from collector.service.core import Service
+from collector.service.subscribers import Hub
 from collector.service.thread import ServiceThread
 from collector.store import layout
 
@@ -66,8 +70,26 @@ def open_destination(request: Request) -> Iterator[Destination]:
         _check_may_add(folder, layout.read_manifest(folder).get("slurm_job"), request)
     logging.getLogger("collector").setLevel(logging.ERROR)  # the run itself keeps the warnings
     address = private_address()
-    with ServiceThread(Service([address], folder, lambda: config, single_run=name)):
+    service = Service([address], folder, lambda: config, single_run=name)
+    with ServiceThread(service):
+        threading.Thread(target=_tell_of_hangs, args=(service.hub, folder), daemon=True).start()
         yield Destination(address=address, name=name, folder=folder, capture={})
+
+
+def _tell_of_hangs(hub: Hub, folder: Path) -> None:
+    """The summary comes only at the job's end, which a hung job never reaches."""
+    remedy = shlex.join(["collector", "faults", str(folder)])
+    position, woken = 0, threading.Event()
+    while not hub.is_closed:
+        woken.clear()
+        position, event = hub.next_event(position, woken.set)
+        if event is not None:
+            position += 1
+            if event.kind == "hang":
+                with contextlib.suppress(OSError):
+                    say(f"rank {event.rank} has made {event.name}. In another shell: {remedy}")
+        elif not hub.is_closed:
+            woken.wait()
 
 
 def _at_running_service(request: Request, capture: dict[str, Any]) -> Destination:

@@ -122,6 +122,39 @@ def test_hangs_are_reported_while_they_last_and_an_idle_server_is_not(tmp_path):
         assert reports(service.output / "idle") == []
 
 
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+def test_a_hang_that_is_ended_by_force_is_not_called_recovered(ending, tmp_path):
+    with Service(tmp_path, "--hang-timeout", 0.5) as service:
+        job = service.job("with collector.span('a'): pass\nwith collector.span('b'): input()")
+        eventually(lambda: [r for r in reports(service.output / "run") if open_names(r) == ["b"]])
+        job.send_signal(ending)
+        job.wait()
+        *_, hang, death = reports(service.closed_run().path)
+    assert (hang["kind"], hang["recovered"]) == ("hang", None) and death["kind"] != "hang"
+
+
+def test_a_wait_for_data_is_announced_and_shows_the_stuck_worker_and_the_jobs_own_line():
+    job = script("""
+        import signal, torch
+        class Data(torch.utils.data.Dataset):
+            def __len__(self): return 8
+            def __getitem__(self, index): return signal.pause() if index == 3 else index
+        for batch in torch.utils.data.DataLoader(Data(), num_workers=2): pass
+    """)
+    command = [*COLLECTOR, "run", "-o", "r", "--hang-timeout", "3", *job]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as run:
+        try:
+            assert any(
+                line.endswith("In another shell: collector faults r\n") for line in run.stderr
+            )
+            text = cli("faults", "r", status=1).stdout
+        finally:
+            os.killpg(run.pid, signal.SIGTERM)
+            run.communicate()
+    assert "job.py:6 in <module>\n    ...\n" in text and "job.py:5 in __getitem__" in text
+    assert text.count("data worker") == 1 and "wait: QueueFeederThread (2)" in text
+
+
 def test_the_rank_that_stalls_before_an_all_reduce_is_named():
     job = script("""
         import os, signal, torch, torch.distributed as dist
