@@ -22,7 +22,9 @@ def methods(request, monkeypatch):
         monkeypatch.setattr(Span, name, method)
     if request.param == "Python":
         monkeypatch.setitem(sys.modules, "collector.client._compiled_span", None)
-    compiled.use_compiled(Recorder, Writer)
+    with monkeypatch.context() as patch:
+        patch.delitem(sys.modules, "torch", raising=False)  # which other tests have loaded
+        compiled.use_compiled(Recorder, Writer)
     assert inspect.isfunction(Span.__enter__) == (request.param == "Python")
 
 
