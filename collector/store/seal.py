@@ -17,13 +17,14 @@ from collector.store import layout, log
 
 SIGN_OF_LIFE_S = 120.0  # network file systems cache a file's time for up to a minute
 
-# Measured on real traces: about 6 bytes a span, at a fraction of dictionary encoding's time.
+# These take a fraction of dictionary encoding's time. BYTE_STREAM_SPLIT would save 4% more, but
+# DuckDB 1.4 and earlier cannot read it for integers.
 _SPAN_ENCODINGS = {
     "client": "DELTA_BINARY_PACKED",
     "label": "PLAIN",
     "start_ns": "DELTA_BINARY_PACKED",
-    "duration_ns": "BYTE_STREAM_SPLIT",
-    "self_ns": "BYTE_STREAM_SPLIT",
+    "duration_ns": "PLAIN",
+    "self_ns": "PLAIN",
     "id": "DELTA_BINARY_PACKED",
     "parent": "DELTA_BINARY_PACKED",
     "step": "DELTA_BINARY_PACKED",

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgpack
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import collector
@@ -60,6 +61,13 @@ def test_a_run_of_each_format_takes_a_new_part(golden):
     before = collector.open_run("run").spans.stored
     cli("import", "--append", "-o", "run", _trace())
     assert collector.open_run("run").spans.stored == before + 1
+
+
+def test_sealed_files_use_only_encodings_that_older_readers_know(record):
+    run = record(lambda client: client.add_spans("k", [1], 1))
+    groups = [pq.read_metadata(path).row_group(0) for path in run.path.rglob("*.parquet")]
+    used = {each for g in groups for at in range(g.num_columns) for each in g.column(at).encodings}
+    assert used == {"PLAIN", "RLE", "RLE_DICTIONARY", "DELTA_BINARY_PACKED"}
 
 
 def test_a_newer_format_is_refused_by_readers_and_writers_and_left_alone(tmp_path):
