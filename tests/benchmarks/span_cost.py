@@ -1,10 +1,11 @@
 """The cost of `with span(...)`, against viztracer's `log_event`."""
 
+import statistics
 import subprocess
 import sys
 
 from tests.benchmarks.harness import Figure, alternate, scratch
-from tests.support import Service, python
+from tests.support import COLLECTOR, Service, python
 
 COUNT = 200_000
 LOOP = f"""
@@ -30,6 +31,12 @@ loop(tracer.log_event), loop(tracer.log_event)
 print(loop(tracer.log_event))
 tracer.stop()
 """
+# Here a span must also nest with torch's operators, which the observer keeps in C++.
+ATTACHED = f"""{LOOP}
+import torch
+loop(collector.span)
+print(loop(collector.span), loop(torch.profiler.record_function))
+"""
 
 
 def figures():
@@ -45,3 +52,10 @@ def figures():
         "with span(...)", f"{ours:.2f} us", against, ours / peer, "x", at_most=0.5, aim=0.2
     )
     yield Figure("with span(...), no service", f"{idle:.2f} us", against, idle / peer, "x")
+    with scratch() as folder:
+        command = [*COLLECTOR, "run", "--append", "-o", folder / "run", *python(ATTACHED)]
+        lines = [subprocess.check_output(command, stderr=subprocess.DEVNULL) for _ in range(3)]
+    columns = zip(*(map(float, line.split()) for line in lines), strict=True)
+    ours, peer = map(statistics.median, columns)
+    against = f"record_function {peer:.2f} us"
+    yield Figure("with span(...), attached to torch", f"{ours:.2f} us", against, ours / peer, "x")
