@@ -5,14 +5,20 @@ INSTALLED := pyproject.toml collector/client/_compiled_span.c
 # The install compiles no bytecode, and the tests start hundreds of interpreters.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench soak fuzz
+.PHONY: demo test lint observer bench soak fuzz
 
 demo: .venv/.product
 	$(BIN)/collector run -o runs/demo-$$$$ -- $(BIN)/python examples/numpy_job.py && \
 	$(BIN)/collector report runs/demo-$$$$ -o runs/demo.html
 
-test: lint
-	$(BIN)/pytest -n 2
+test: .venv/.dev
+	$(MAKE) --no-print-directory --jobs 2 lint observer
+	$(BIN)/pytest -n 2 --dist worksteal
+
+# Beside the linters, or both of pytest's workers would wait for it.
+observer: .venv/.dev
+	-COLLECTOR_CACHE=.pytest_cache/observer $(BIN)/python -c \
+	'from collector.pytorch.build import observer_library; observer_library()'
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -36,6 +36,7 @@ def private_environment():
             if name.startswith(("COLLECTOR_", "SLURM_")) or name.endswith("RANK"):
                 patch.delenv(name)
         patch.setenv("XDG_RUNTIME_DIR", runtime)
+        patch.setenv("PYTHONPATH", str(REPOSITORY / "tests/site"))
         patch.setenv("COLLECTOR_CACHE", str(REPOSITORY / ".pytest_cache/observer"))
         yield
 

@@ -81,6 +81,7 @@ def shell(samples, tmp_path):
     """Runs a script among the sample files, with a default address of its own."""
     shutil.copytree(samples, tmp_path, dirs_exist_ok=True)
     own = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    own["PYTHONPATH"] = ""  # as users have it, without the tests' `sitecustomize`
     own["COLLECTOR_ADDRESS"] = f"unix:{tmp_path}/c.sock"
 
     def run(text, check=True):

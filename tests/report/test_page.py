@@ -18,12 +18,20 @@ HOSTILE = ["</script><script>alert(1)</script>", "<img src=x onerror=alert(1)>",
 expect.set_options(timeout=60_000)
 
 
-@pytest.fixture
-def opened():
-    """Gives a function from sources to their report's page, which must stay quiet and offline."""
+@pytest.fixture(scope="module")
+def browser():
     chromium = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
     if chromium is None:
         pytest.skip("there is no chromium on PATH")
+    with sync_playwright() as tools:
+        launched = tools.chromium.launch(executable_path=chromium, args=QUIET)
+        with contextlib.closing(launched):
+            yield launched
+
+
+@pytest.fixture
+def opened(browser):
+    """Gives a function from sources to their report's page, which must stay quiet and offline."""
     complaints = []
 
     def open_report(*sources, **options):
@@ -38,10 +46,9 @@ def opened():
         page.wait_for_selector("body[data-ready]")
         return page
 
-    with sync_playwright() as tools:
-        browser = tools.chromium.launch(executable_path=chromium, args=QUIET)
-        with contextlib.closing(browser):
-            yield open_report
+    yield open_report
+    for context in browser.contexts:
+        context.close()
     assert complaints == []
 
 
