@@ -7,7 +7,6 @@ import contextlib
 import itertools
 import os
 import queue
-import signal
 import threading
 import time
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from collector.client import identity
 from collector.client.connection import Connection, readable, silence
 from collector.client.segment import Segment
 from collector.client.sender import INTERVAL_S, Sender
+from collector.client.threads import start_thread
 from collector.client.warn import warn_once
 from collector.errors import BusyError, InputError, ProtocolError, RefusedError, ServiceError
 from collector.protocol import codec
@@ -75,10 +75,8 @@ class Link:
 
     def start(self, on_packet: Callable[[Packet], None]) -> None:
         """Returns once the service has welcomed us, is known to be absent, or is slow."""
-        self._thread = threading.Thread(
-            target=self._run, args=(on_packet,), name="collector-link", daemon=True
-        )
-        self._thread.start()
+        # It blocks SIGPIPE too, which TLS has no flag against.
+        self._thread = start_thread("link", self._run, on_packet)
         self.stalled = not self._settled.wait(WELCOME_TIMEOUT_S)
 
     def set_rank(self, rank: int) -> None:
@@ -150,7 +148,6 @@ class Link:
         return False
 
     def _run(self, on_packet: Callable[[Packet], None]) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])  # TLS has no flag against it
         while True:
             # A link may come back in a moment, but a local service that is gone stays so.
             is_worth_retries = self.address.is_remote and self.was_connected

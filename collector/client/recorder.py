@@ -24,6 +24,7 @@ from collector.client.rule import LaunchRule
 from collector.client.segment import Segment
 from collector.client.stacks import Stacks
 from collector.client.steps import Steps
+from collector.client.threads import start_thread
 from collector.client.warn import warn_once
 from collector.client.writer import BLOCK_WITHOUT_SERVICE_S, OnFull, Writer
 from collector.errors import InputError, ServiceError, suggest
@@ -123,7 +124,7 @@ class Recorder:
         elif isinstance(packet, Rule):
             self._adopt(packet.capture)
         elif isinstance(packet, Terminate):
-            threading.Thread(target=self.end_job, daemon=True).start()
+            start_thread("kill", self.end_job)
 
     def _adopt(self, capture: Mapping[str, Any]) -> None:
         known = attrs.fields_dict(CaptureOptions)  # a newer service may know more

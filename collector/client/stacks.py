@@ -4,12 +4,11 @@ import contextlib
 import faulthandler
 import json
 import os
-import signal
 import threading
 import weakref
 from pathlib import Path
 
-_FATAL = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
+from collector.client.threads import FATAL, signals_blocked, start_thread
 
 
 class Stacks:
@@ -29,7 +28,7 @@ class Stacks:
             caught = int(
                 Path("/proc/self/status").read_text().partition("SigCgt:")[2].split()[0], 16
             )
-            is_free = Stacks._reports_crashes or not any(caught >> n - 1 & 1 for n in _FATAL)
+            is_free = Stacks._reports_crashes or not any(caught >> n - 1 & 1 for n in FATAL)
             if self.fd is not None and is_free:
                 faulthandler.enable(os.dup(self.fd))  # which outlives this object
                 Stacks._reports_crashes = True
@@ -40,11 +39,10 @@ class Stacks:
             self._stop.set()
             self._stop, self._timeout_s = threading.Event(), timeout_s
             if timeout_s is not None:
-                arguments = (self.fd, min(timeout_s / 4, 5), self._stop)
-                _refresh(*arguments[:2])  # now, as the job may take the GIL for good at once
-                threading.Thread(
-                    target=self._run, args=arguments, name="collector-stacks", daemon=True
-                ).start()
+                interval_s = min(timeout_s / 4, 5)
+                with signals_blocked():  # it starts faulthandler's thread
+                    _refresh(self.fd, interval_s)  # now, as the job may take the GIL for good
+                start_thread("stacks", self._run, self.fd, interval_s, self._stop)
 
     def _run(self, fd: int, interval_s: float, stop: threading.Event) -> None:
         while not stop.wait(interval_s):

@@ -8,6 +8,7 @@ from time import monotonic_ns
 
 from collector.client.recorder import Recorder
 from collector.client.rows import add_memory
+from collector.client.threads import start_thread
 from collector.pytorch.accelerator import accelerator_in_use
 from collector.pytorch.hooks import safely
 
@@ -20,8 +21,7 @@ class MemorySampler:
         self._recorder = recorder
         self._accelerator: str | None = None
         self._is_closed = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="collector-memory", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("memory", self._run)
 
     def close(self) -> None:
         self._is_closed.set()

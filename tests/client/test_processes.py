@@ -1,6 +1,8 @@
 import subprocess
 
-from tests.support import by_name, fates, python, rows
+import pytest
+
+from tests.support import by_name, cli, fates, python, rows
 
 
 def test_a_forked_child_is_a_new_client_and_repeats_nothing(service):
@@ -53,3 +55,19 @@ def test_without_a_service_nothing_is_loaded_or_said():
 
 def test_a_recording_job_loads_no_heavy_library(lasting_service):
     assert lasting_service.run_job(USES_EVERYTHING) == "numpy\n"
+
+
+@pytest.mark.parametrize("prelude", ["", "import torch"], ids=["plain", "torch"])
+def test_a_signal_waits_for_the_jobs_own_thread(prelude):
+    job = python(f"""
+        import os, signal, threading
+        {prelude}
+        with collector.span("a"):
+            collector.flush()  # the options have arrived, and started their thread
+            assert not signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+            os.kill(os.getpid(), signal.SIGUSR1)  # fatal, if any other thread would take it
+            signal.sigwait([signal.SIGUSR1])
+            print(*sorted(each.name.removeprefix("collector-") for each in threading.enumerate()))
+    """)
+    threads = cli("run", "--hang-timeout", 60, *job).stdout.split()
+    assert threads == ["MainThread", "link", *["memory"] * bool(prelude), "stacks"]
