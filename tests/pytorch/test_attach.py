@@ -131,6 +131,7 @@ def test_data_workers_join_the_run_with_their_rank(method):
 
 
 # Imported after the group is made, dynamo keeps gloo's threads alive, and they may abort the exit.
+# A model that outlives its group joins them with the GIL held, which deadlocks torch now and then.
 DDP = """
     import os, torch, torch._dynamo, torch.distributed as dist
     def main(rank=None):
@@ -142,6 +143,7 @@ DDP = """
         for _ in range(3):
             model(torch.ones(2, 8)).sum().backward()
             optimizer.step()
+        del model
         dist.barrier()
         dist.destroy_process_group()
     if __name__ == "__main__":

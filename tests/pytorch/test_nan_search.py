@@ -160,7 +160,7 @@ def test_statistics_alone_give_the_finding_and_a_plain_run_is_not_called_clean()
 
 
 RANKS = """
-    import os, torch, torch.distributed as dist
+    import os, torch, torch._dynamo, torch.distributed as dist
     def main(rank):
         store = f"file://{os.getcwd()}/store"
         dist.init_process_group("gloo", rank=rank, world_size=2, init_method=store)
@@ -169,6 +169,7 @@ RANKS = """
         for step in range(2):
             (model(torch.ones(2)).abs() * (1 - rank * step)).sqrt().sum().backward()
             optimizer.step()
+        del model  # torch may deadlock if it outlives its group
         dist.barrier()
         dist.destroy_process_group()
     if __name__ == "__main__":
