@@ -53,6 +53,12 @@ def service(tmp_path):
         yield started
 
 
+@pytest.fixture
+def cold_service(tmp_path):
+    with Service(tmp_path, cold=True) as started:
+        yield started
+
+
 @pytest.fixture(scope="session")
 def lasting_service(tmp_path_factory, private_environment):
     with Service(tmp_path_factory.mktemp("service")) as started:

@@ -64,12 +64,23 @@ def memory_mb(pid, field="VmHWM"):
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
 
-class Service:
-    """`collector serve` in a process of its own. It is ready once this returns."""
+def _is_stopped(pid):
+    try:
+        threads = list(Path(f"/proc/{pid}/task").iterdir())
+        return all("State:\tT" in (thread / "status").read_text() for thread in threads)
+    except (FileNotFoundError, ProcessLookupError):  # a thread has just ended
+        return False
 
-    def __init__(self, folder, *arguments, config=None, remote=None, prefix=()):
+
+class Service:
+    """`collector serve` in a process of its own. It is ready once this returns.
+
+    A `cold` one gets a new interpreter, as one must whose speed or memory is measured.
+    """
+
+    def __init__(self, folder, *arguments, config=None, remote=None, prefix=(), cold=False):
         self.remote = remote  # a second address; a port of 0 is replaced once it is known
-        self._prefix = list(prefix)
+        self._prefix, self._cold = list(prefix), cold or bool(prefix)
         self.path = str(folder / "c.sock")
         self.address = f"unix:{self.path}"
         self.output = folder / "runs"
@@ -82,11 +93,12 @@ class Service:
         self.start()
 
     def start(self):
-        arguments = self._arguments + ["--listen", self.remote] * bool(self.remote)
+        arguments = ["serve", *self._arguments, *["--listen", self.remote] * bool(self.remote)]
         with open(self._log, "w") as log:
-            self.process = subprocess.Popen(
-                [*self._prefix, *COLLECTOR, "serve", *arguments], stderr=log
-            )
+            if self._cold:
+                self.process = subprocess.Popen([*self._prefix, *COLLECTOR, *arguments], stderr=log)
+            else:
+                self.process = warm.Process(arguments, os.devnull, log.name)
         eventually(lambda: "listening" in self.log or self.process.poll() is not None)
         assert self.process.poll() is None, self.log
         self.remote = self.remote and self.status()["addresses"][1]
@@ -103,21 +115,22 @@ class Service:
         return self
 
     def __exit__(self, *_):
-        for process in (*self.jobs, self.process):
-            process.kill()
-            process.__exit__(None, None, None)
+        for job in self.jobs:
+            job.kill()
+            job.__exit__(None, None, None)
+        self.kill()
 
     def stop(self):
-        self.process.terminate()
+        self.process.send_signal(signal.SIGTERM)
         assert self.process.wait(PATIENCE_S) == 0, self.log
 
     def kill(self):
-        self.process.kill()
+        self.process.send_signal(signal.SIGKILL)
         self.process.wait()
 
     def pause(self):
         self.process.send_signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+        eventually(lambda: _is_stopped(self.process.pid))
 
     def resume(self):
         self.process.send_signal(signal.SIGCONT)

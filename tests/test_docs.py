@@ -12,7 +12,7 @@ import pytest
 
 from collector.cli.main import commands
 from collector.service.config import load_config
-from tests.support import REPOSITORY, cli, script
+from tests.support import REPOSITORY, Service, cli, script
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 JOB = """
@@ -107,12 +107,14 @@ def test_shell_examples(text, shell):
 
 
 @pytest.mark.parametrize("text", blocks("python"))
-def test_python_examples(text, shell):
+def test_python_examples(text, shell, tmp_path):
     if text.startswith("async with"):
         indented = "".join(f"    {line}\n" for line in text.splitlines())
         text = ASYNC.format(indented)
     Path("example.py").write_text(NAMES + text)
-    shell("collector start -o recorded && python example.py")
+    with Service(tmp_path, "-o", "recorded") as service:  # at the shell's default address
+        shell("python example.py")
+        service.stop()
 
 
 @pytest.mark.parametrize("text", blocks("toml"))

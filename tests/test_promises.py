@@ -241,9 +241,9 @@ def test_5_a_job_that_scribbles_on_its_memory_harms_only_itself(service):
     assert "disconnected" in "".join(service.closed_run("bad").warnings)
 
 
-def test_6_memory_does_not_grow_with_the_run(service):
+def test_6_memory_does_not_grow_with_the_run(cold_service):
     job = start(
-        service,
+        cold_service,
         """
         import numpy as np
         client = collector = collector.connect(on_full="block")
@@ -253,12 +253,12 @@ def test_6_memory_does_not_grow_with_the_run(service):
             client.flush(); ready()
         """,
     )
-    before = [memory_mb(process.pid) for process in (job, service.process)]
+    before = [memory_mb(process.pid) for process in (job, cold_service.process)]
     for _ in range(3):
         advance(job)
     # Kept in memory, these 10 million spans would take 500 MB.
     assert memory_mb(job.pid) < before[0] + 10
-    assert memory_mb(service.process.pid) < min(before[1] + 100, 300)
+    assert memory_mb(cold_service.process.pid) < min(before[1] + 100, 300)
 
 
 def test_6_at_the_disk_limit_new_data_is_dropped_and_counted(tmp_path):

@@ -12,15 +12,36 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.warm_imports"])
 
 
+class Process:
+    """A command whose output goes to two files, with the methods of `Popen` that tests use."""
+
+    def __init__(self, arguments, stdout, stderr):
+        with contextlib.chdir(Path(__file__).parents[1]):  # where the server finds `tests`
+            multiprocessing.forkserver.ensure_running()
+        given = (arguments, dict(os.environ), stdout, stderr)
+        self._fork = _CONTEXT.Process(target=_main, args=given)
+        self._fork.start()
+        self.pid = self._fork.pid
+
+    def poll(self):
+        return self._fork.exitcode
+
+    def wait(self, timeout=None):
+        self._fork.join(timeout)
+        if self.poll() is None:
+            raise subprocess.TimeoutExpired("collector", timeout)
+        return self.poll()
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+
 def run(arguments):
-    with contextlib.chdir(Path(__file__).parents[1]):  # where the server finds `tests`
-        multiprocessing.forkserver.ensure_running()
     with tempfile.NamedTemporaryFile("r") as out, tempfile.NamedTemporaryFile("r") as err:
-        given = (arguments, dict(os.environ), out.name, err.name)
-        process = _CONTEXT.Process(target=_main, args=given)
-        process.start()
-        process.join()
-        return subprocess.CompletedProcess(arguments, process.exitcode, out.read(), err.read())
+        status = Process(arguments, out.name, err.name).wait()
+        return subprocess.CompletedProcess(arguments, status, out.read(), err.read())
 
 
 def _main(arguments, environment, *outputs):

@@ -31,7 +31,7 @@ int main(int count, char **words) {
 
 
 def figures():
-    with scratch() as folder, Service(folder) as service:
+    with scratch() as folder, Service(folder, cold=True) as service:
         include = cli("header", "--dir").stdout.strip()
         build = ["cc", "-O2", f"-I{include}", "-x", "c", "-", "-o", folder / "job", "-pthread"]
         subprocess.run(build, input=SOURCE, text=True, check=True)

@@ -23,7 +23,7 @@ def timed(work):
 
 def figures():
     names = map(str, itertools.count())
-    with scratch() as folder, Service(folder) as service:
+    with scratch() as folder, Service(folder, cold=True) as service:
 
         def wait_until_stored(count):
             eventually(lambda: service.status()["clients"][0]["dumps_stored"] == count)

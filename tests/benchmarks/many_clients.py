@@ -59,7 +59,7 @@ def load(service, run, address, clients, size, seconds, on_full):
 
 def figures():
     for transport in ("shared memory", "TCP"):
-        with scratch() as folder, Service(folder, remote="tcp:0") as service:
+        with scratch() as folder, Service(folder, remote="tcp:0", cold=True) as service:
             address = service.remote if transport == "TCP" else service.address
             spans, sent, taken, memory = load(service, "many", address, CLIENTS, 4096, 15, "block")
         rate = f"{spans.stored / taken / 1e6:.1f} M/s"
@@ -67,7 +67,7 @@ def figures():
             f"512 clients, {transport}: lost", rate, f"of {sent:,}", sent - spans.stored, "", 0
         )
         yield Figure("its memory", f"{max(memory):.0f} MB", "", max(memory), " MB", at_most=1000)
-    with scratch() as folder, Service(folder) as service:
+    with scratch() as folder, Service(folder, cold=True) as service:
         spans, sent, taken, memory = load(service, "over", service.address, 8, 32_768, 40, "drop")
     counted = spans.stored + spans.filtered + spans.dropped
     offered = f"{sent / taken / 1e6:.0f} M/s"

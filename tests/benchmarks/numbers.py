@@ -28,7 +28,7 @@ def step_times(folder, trial):
 
 
 def figures():
-    with scratch() as folder, Service(folder) as service:
+    with scratch() as folder, Service(folder, cold=True) as service:
         tensor = np.arange(1 << 29, dtype=np.int32)
         with collector.connect(service.address, run="run") as client:
             client.dump("large", tensor)

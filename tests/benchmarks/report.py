@@ -29,7 +29,7 @@ def record(service, run, count, has_steps):
 
 
 def figures():
-    with scratch() as folder, Service(folder) as service:
+    with scratch() as folder, Service(folder, cold=True) as service:
         for name, has_steps in (("steps", True), ("stepless", False)):
             run, page = record(service, name, 10_000_000, has_steps), folder / "report.html"
             started = time.perf_counter()

@@ -40,7 +40,7 @@ print(loop(collector.span), loop(torch.profiler.record_function))
 
 
 def figures():
-    with scratch() as folder, Service(folder) as service:
+    with scratch() as folder, Service(folder, cold=True) as service:
         ours, peer, idle = alternate(
             7,
             lambda: float(service.run_job(OURS)),

@@ -82,14 +82,14 @@ def through_the_bare_loop(folder, count):
 
 
 def peak_memory_mb(count):
-    with scratch() as folder, Service(folder) as service:
+    with scratch() as folder, Service(folder, cold=True) as service:
         through_the_service(service, "run", count)
         return memory_mb(service.process.pid)
 
 
 def figures():
     names = map(str, itertools.count())
-    with scratch() as folder, Service(folder) as service:
+    with scratch() as folder, Service(folder, cold=True) as service:
         ours, peer = alternate(
             5,
             lambda: through_the_service(service, next(names), 10_000_000),

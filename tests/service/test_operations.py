@@ -85,11 +85,11 @@ def test_a_client_over_the_limit_is_told_and_gets_in_when_there_is_room(tmp_path
         assert job.wait() == 0 and names(service.closed_run()) == ["k"]
 
 
-def test_floods_and_stalled_frames_starve_no_quiet_client_and_take_bounded_memory(service):
+def test_floods_and_stalled_frames_starve_no_quiet_client_and_take_bounded_memory(cold_service):
     labels = Labels(labels=(Label(id=0, name="k"),))
     times = np.random.default_rng(0).integers(0, 1 << 40, 65_536)
     frame = codec.encode(Spans(label=times * 0, start_ns=times, duration_ns=times, id=times))
-    flooders, enough = [service.raw_client("flood") for _ in range(100)], threading.Event()
+    flooders, enough = [cold_service.raw_client("flood") for _ in range(100)], threading.Event()
 
     def flood(client):
         client.send(labels)
@@ -101,7 +101,10 @@ def test_floods_and_stalled_frames_starve_no_quiet_client_and_take_bounded_memor
         counts.append((sent * 65_536, 0, 0) == fates(client.expect(Flushed, 120).spans))
 
     counts, threads = [], [threading.Thread(target=flood, args=(c,)) for c in flooders]
-    with service.raw_client("stalled") as stalled, collector.connect(service.address) as quiet:
+    with (
+        cold_service.raw_client("stalled") as stalled,
+        collector.connect(cold_service.address) as quiet,
+    ):
         stalled._socket.sendall(frame[:1000])
         for thread in threads:
             thread.start()
@@ -115,7 +118,7 @@ def test_floods_and_stalled_frames_starve_no_quiet_client_and_take_bounded_memor
         thread.join()
         client.close()
     # Were each connection to hold its frames, they would take 550 MB.
-    assert counts == [True] * 100 and memory_mb(service.process.pid) < 450
+    assert counts == [True] * 100 and memory_mb(cold_service.process.pid) < 450
 
 
 def test_a_full_disk_is_counted_stays_readable_and_recovers(tmp_path):
