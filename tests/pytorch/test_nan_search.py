@@ -93,13 +93,13 @@ def harmless(x):
 def test_a_healthy_job_raises_no_alarm_and_keeps_its_loss(mask):
     torch.use_deterministic_algorithms(True)
     try:
-        bare = train(harmless, count=2, mask=mask)[0]
+        bare = train(harmless, mask=mask)[0]
         for options in (
             {"find_nan": True},
             {"dump": "stats"},
             {"find_nan": True, "level": "module"},
         ):
-            loss, run = train(harmless, count=2, mask=mask, **options)
+            loss, run = train(harmless, mask=mask, **options)
             assert loss == bare and "No NaN" in cli("nan", run.path).stdout
     finally:
         torch.use_deterministic_algorithms(False)
@@ -154,7 +154,7 @@ def test_at_step_level_the_batch_and_the_random_state_are_saved():
 
 
 def test_statistics_alone_give_the_finding_and_a_plain_run_is_not_called_clean():
-    found = finding(train(log_of_negative, count=2, dump="stats")[1])
+    found = finding(train(log_of_negative, dump="stats")[1])
     assert [found[key] for key in ("operator", "module", "step")] == ["aten::log", PLANTED, 1]
     assert "--find-nan" in refused("nan", train(count=1, record="op")[1].path)
 
