@@ -12,6 +12,10 @@ class InputError(CollectorError, ValueError):
     """A wrong option, address, configuration, trace or run folder."""
 
 
+class AddressInUseError(InputError):
+    """Another service listens at the Unix socket that one was to listen at."""
+
+
 class ServiceError(CollectorError):
     """The service could not start, could not be reached, or could not do what was asked."""
 

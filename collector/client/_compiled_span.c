@@ -117,7 +117,7 @@ static PyObject *leave(PyObject *self, PyObject *const *arguments, Py_ssize_t co
     if (count != 3) return PyErr_Format(PyExc_TypeError, "__exit__ takes 3 arguments");
     PyObject *recorder = SPAN(self, recorder), *parent = SPAN(self, parent);
     if (arguments[1] != Py_None || SPAN(self, _entries) != Py_True ||
-        number(WRITER(at)) >= number(WRITER(limit)))
+        SPAN(parent, is_open) != Py_True || number(WRITER(at)) >= number(WRITER(limit)))
         return PyObject_CallFunctionObjArgs(python_exit, self, arguments[0], arguments[1],
                                             arguments[2], NULL);
 

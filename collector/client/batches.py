@@ -8,7 +8,10 @@ import attrs
 import numpy as np
 from numpy.typing import ArrayLike
 
+from collector.client.frame import Scope
+from collector.client.interrupts import let_through
 from collector.client.recorder import Recorder
+from collector.client.rule import LaunchRule
 from collector.errors import InputError, suggest
 from collector.protocol import codec
 from collector.protocol.kinds import DECIDED, DEVICE_KINDS, HOST_KINDS, IN_RANGE, KINDS, NONE
@@ -72,7 +75,36 @@ def add_spans(
             own = attributes if isinstance(attributes, Mapping) else attributes[at]  # type: ignore[index]
             recorder.write_attributes(span_id, own)
     spans = Spans(label=_labels(recorder, kind, texts, count), **columns)  # type: ignore[arg-type]
-    send_spans(recorder, spans)
+    rule = recorder.rule
+    if kind == "op" and rule is not None and not scope.asked and _counts(rule, scope):
+        _send_chosen(recorder, rule, spans, texts["names"], scope.in_range)
+    else:
+        send_spans(recorder, spans)
+
+
+def _counts(rule: LaunchRule, scope: Scope) -> bool:
+    """Whether the job's own counters decide. Only the service can find a range by its time."""
+    options = rule.options
+    skips = options.launch_skip or options.launch_skip_before_match
+    has_counters = bool(skips) or options.launch_count is not None
+    return has_counters and (options.range is None or scope.in_range)
+
+
+def _send_chosen(
+    recorder: Recorder, rule: LaunchRule, spans: Spans, names: Texts, in_range: bool
+) -> None:
+    """Counts host operators together with those of `span` and of torch, in the order of starts."""
+    steps = spans.column("step").tolist()
+    is_kept, was_last = np.zeros(len(spans), bool), False
+    for at in np.argsort(spans.start_ns, kind="stable").tolist():
+        name = names if isinstance(names, str) else str(names[at])
+        if recorder.gate.admits_launches(steps[at]) and rule.decide(name, NONE, in_range):
+            is_kept[at], was_last = True, rule.finish()
+    kept = spans.select(is_kept)
+    recorder.writer.count("spans_filtered", len(spans) - len(kept))
+    send_spans(recorder, attrs.evolve(kept, flags=kept.column("flags") | np.uint8(DECIDED)))
+    if was_last:
+        recorder.reach_launch_count(can_raise=True)
 
 
 def send_spans(recorder: Recorder, spans: Spans) -> None:
@@ -82,13 +114,17 @@ def send_spans(recorder: Recorder, spans: Spans) -> None:
         spans = spans.select(np.argsort(spans.start_ns, kind="stable"))
     for at in range(0, count, BATCH_SPANS):
         batch = spans.select(slice(at, at + BATCH_SPANS))
-        with writer.guards[PACKETS] as alone:
-            total = recorder.batch_total + len(batch)
-            if alone and writer.write(PACKETS, codec.encode(attrs.evolve(batch, total=total))):
-                recorder.batch_total = total
-                writer.count("spans_sent", len(batch))
-            else:
-                writer.count("spans_dropped", len(batch))
+        if not writer.alone(PACKETS, _write_batch, recorder, batch):
+            writer.count("spans_dropped", len(batch))
+
+
+def _write_batch(recorder: Recorder, batch: Spans) -> bool:
+    total = recorder.batch_total + len(batch)
+    if not recorder.writer.write(PACKETS, codec.encode(attrs.evolve(batch, total=total))):
+        return False
+    recorder.batch_total = total
+    recorder.writer.count("spans_sent", len(batch))
+    return True
 
 
 def _column(name: str, value: ArrayLike, count: int) -> Column:
@@ -109,7 +145,8 @@ def _column(name: str, value: ArrayLike, count: int) -> Column:
 def _readings(name: str, value: ArrayLike, count: int) -> Column:
     try:
         return np.broadcast_to(np.asarray(value, np.float64), (count,))
-    except (TypeError, ValueError):
+    except (TypeError, ValueError) as error:
+        let_through(error)
         raise InputError(f"the counter {name!r} needs one number, or one for each span.") from None
 
 

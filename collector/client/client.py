@@ -13,17 +13,19 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
-from collector.client import identity
+from collector.client import identity, loading
+from collector.client.interrupts import always_starts, complete, let_through
+from collector.client.launch import Launch
 from collector.client.span import Span, Step, untimed_in_graphs
-from collector.client.warn import warn_once
-from collector.errors import CollectorError, InputError, ServiceError
+from collector.client.warn import keep_quiet, warn_once
+from collector.errors import InputError, ServiceError
 from collector.protocol.address import ADDRESS_VARIABLE, Address, parse_address
+from collector.protocol.facts import STARTED_BY, WORKER_POOL
 from collector.protocol.kinds import NONE
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from collector.client.launch import Launch
     from collector.client.recorder import Recorder
     from collector.protocol.packets import Counts
 
@@ -48,8 +50,9 @@ class Client:
         self._rank = rank
         self._on_full = on_full
         self._recorder: Recorder | None = None  # set while recording
-        self._started: Recorder | None = None  # set while recording or waiting for a service
+        self._started: Recorder | None = None  # set from its start to the end of its closing
         self._unopened = True
+        self._is_closed = False
         self._lock = threading.RLock()
         _clients.add(self)
 
@@ -109,6 +112,8 @@ class Client:
 
         Raises InputError for arguments that do not fit together.
         """
+        if not loading.load():
+            return
         from collector.client.batches import add_spans
 
         texts = {
@@ -141,6 +146,8 @@ class Client:
         model: int | None = None,
     ) -> None:
         """Marks a point of a step for `step_trace`, such as `forward_start`. Raises InputError."""
+        if not loading.load():
+            return
         from collector.client.rows import mark
 
         mark(self._active(), name, time_ns, {"step": step, "device": device, "model": model})
@@ -154,6 +161,8 @@ class Client:
         time_ns: int | None = None,
     ) -> None:
         """Records the memory that this `process`, the whole `device` or a named part holds."""
+        if not loading.load():
+            return
         from collector.client.rows import add_memory
 
         add_memory(self._active(), size_bytes, device, component, time_ns)
@@ -172,6 +181,8 @@ class Client:
         workspace_bytes: int | None = None,
     ) -> None:
         """Records that a compiler fused the operators `originals` into the kernel `name`."""
+        if not loading.load():
+            return
         from collector.client.rows import add_fusion
 
         numbers = {
@@ -186,6 +197,8 @@ class Client:
 
     def register_layout(self, layout: Mapping[str, Any]) -> None:
         """Describes a fused kernel once, as `docs/faults.md` lays out. Raises InputError."""
+        if not loading.load():
+            return
         from collector.client.faults import send_checked
         from collector.protocol.packets import Layout
 
@@ -193,16 +206,16 @@ class Client:
 
     def report_fault(self, fault: Mapping[str, Any]) -> None:
         """Reports the cores that faulted in a kernel, as `docs/faults.md` lays out."""
+        if not loading.load():
+            return
         from collector.client.faults import send_checked
         from collector.protocol.packets import Fault
 
         recorder = self._active()
         send_checked(recorder, Fault, {"step": recorder.step if recorder else NONE, **fault})
 
-    def launch(self, name: str, *, device: int | None = 0) -> "Launch":
+    def launch(self, name: str, *, device: int | None = 0) -> Launch:
         """Asks the kernel filter about a launch. With no answer, it is a no."""
-        from collector.client.launch import Launch
-
         if device is not None and device not in range(2**31):
             raise InputError(f"device must be a number from 0, or None for the host: {device!r}")
         return Launch(self._active(), str(name), NONE if device is None else int(device))
@@ -218,18 +231,21 @@ class Client:
         return recorder.flush(timeout_s)
 
     def close(self) -> None:
-        """Leaves the run. It waits a few seconds at most for the service, and never raises."""
-        self._close(wait=True)
+        """Leaves the run. It waits a few seconds at most for the service, and never fails."""
+        self._close(is_exiting=False)
 
     def __enter__(self) -> Self:
         return self
 
+    @always_starts
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Exception | KeyboardInterrupt) and self._recorder is not None:
-            from collector.client.faults import report_exception
+        try:
+            if isinstance(error, Exception | KeyboardInterrupt) and self._recorder is not None:
+                from collector.client.faults import report_exception
 
-            report_exception(self._recorder, error)
-        self.close()
+                report_exception(self._recorder, error)
+        finally:
+            self._close(is_exiting=False)
 
     def _active(self) -> "Recorder | None":
         return self._open() if self._unopened else self._recorder
@@ -237,69 +253,88 @@ class Client:
     def _open(self) -> "Recorder | None":
         if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
             return None  # tracing what follows would make the job's function run eagerly
-        with self._lock:
-            # `_started` is set already if a signal handler has interrupted the opening.
-            if self._unopened and self._started is None:
-                try:
-                    self._start()
-                except (CollectorError, OSError, RuntimeError) as error:
-                    warn_once("open", f"nothing is recorded: {error}")
-                self._unopened = False
-            return self._recorder
+        if loading.is_importing_here():
+            return None
+        try:
+            address = self._address or parse_address(None)
+        except InputError as error:
+            let_through(error)
+            warn_once("open", f"nothing is recorded: {error}")
+        else:
+            is_named = self._address is not None or bool(os.environ.get(ADDRESS_VARIABLE))
+            if is_named or os.access(address.place, os.F_OK):
+                is_worker = identity.is_worker()
+                loading.aside(functools.partial(self._start, address, is_named, is_worker))
+        if (recorder := self._recorder) and self._address is None and identity.is_under_run():
+            recorder.stacks.report_crashes()  # here, as it sees stack overflows on one thread only
+        self._unopened = False
+        return self._recorder
 
-    def _start(self) -> None:
-        address = self._address or parse_address(None)
-        is_named = self._address is not None or bool(os.environ.get(ADDRESS_VARIABLE))
-        if not is_named and not os.path.exists(address.place):
-            return
+    def _start(self, address: Address, is_named: bool, is_worker: bool) -> None:
+        """On a thread of its own. Several of the job's threads may have asked for it."""
+        loading.import_client(is_remote=address.is_remote)
         from collector.client.recorder import Recorder
 
-        recorder = self._started = Recorder(
-            address,
-            run=self._run or identity.run_name(),
-            rank=identity.rank() if self._rank is None else self._rank,
-            on_full=self._on_full,
-            capture=identity.capture(),
-        )
+        with self._lock:
+            if self._started is not None or self._is_closed:
+                return
+            if os.environ.get(identity.WARNED_VARIABLE) == str(address):
+                keep_quiet(f"absent {address}", f"refused {address}")
+            elif not is_named:
+                keep_quiet(f"absent {address}")  # a socket that an old service has left
+            recorder = self._started = Recorder(
+                address,
+                run=self._run or identity.run_name(),
+                rank=identity.rank() if self._rank is None else self._rank,
+                on_full=self._on_full,
+                capture=identity.capture(),
+            )
+            _say_goodbye_at_exit()
+            if is_worker:
+                recorder.add_row("facts", name=STARTED_BY, value=WORKER_POOL)
+                recorder.stacks.report_termination()
+            recorder.start()
+            link = recorder.link
+            if self._address is not None or not link.is_refused:
+                self._recorder = recorder  # its memory keeps what it can until a service answers
+            if link.lost_at is not None and not link.is_refused:
+                warn_once(f"absent {address}", f"{link.failure} The job goes on.")
 
-        def activate() -> None:
-            if self._started is recorder:
-                self._recorder = recorder
-
-        _say_goodbye_at_exit()
-        if self._address is None and identity.is_under_run():
-            recorder.stacks.report_crashes()
-        recorder.start(activate)
-        if self._address is not None or recorder.link.lost_at is None:
-            activate()  # the memory keeps what it can until the service answers
-        if is_named and recorder.link.lost_at is not None and not recorder.link.is_refused:
-            warn_once(f"absent {address}", f"{recorder.link.failure} The job goes on.")
-
-    def _close(self, *, wait: bool) -> None:
-        recorder, self._recorder, self._started, self._unopened = self._started, None, None, False
+    @always_starts
+    def _close(self, *, is_exiting: bool) -> None:
+        """If it is interrupted, the link's thread or the job's exit does the rest."""
+        self._unopened, self._is_closed = False, True
+        with self._lock:
+            recorder, self._recorder = self._started, None
         if recorder is not None:
-            recorder.close(wait=wait)
+            recorder.close(is_exiting=is_exiting)
+            self._started = None
 
     @contextlib.contextmanager
     def _redirected(self, address: Address, run: str) -> Iterator[None]:
         """Records elsewhere for the block, and then carries on as before."""
-        before = (self._address, self._run, self._recorder, self._started, self._unopened)
-        pid = os.getpid()
-        self._address, self._run, self._recorder, self._started = address, run, None, None
-        self._unopened = True
+        before, pid = dict(vars(self)), os.getpid()
+
+        def come_back() -> None:
+            if pid == os.getpid():
+                vars(self).update(before)
+
         try:
+            self._address, self._run, self._recorder, self._started = address, run, None, None
+            self._unopened, self._is_closed = True, False
             self._open()
             yield
         finally:
-            self._close(wait=True)
-            if pid == os.getpid():
-                self._address, self._run, self._recorder, self._started, self._unopened = before
+            try:
+                self._close(is_exiting=False)
+            finally:
+                complete(come_back)
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
         if self._started is not None:
             self._started.abandon()
-            self._recorder, self._started, self._unopened = None, None, True
+            self._recorder, self._started, self._unopened = None, None, not self._is_closed
 
 
 def _prepare_dump(client: Client) -> None:
@@ -343,7 +378,10 @@ ambient = Client()
 
 def flush(*, timeout_s: float = 30.0) -> "Counts | None":
     """`Client.flush` for the spans of `collector.span`. Without a service it does nothing."""
-    return ambient.flush(timeout_s=timeout_s) if ambient._active() else None
+    recorder = ambient._active()
+    if recorder is None or (not recorder.was_welcomed and recorder.link.lost_at is not None):
+        return None
+    return recorder.flush(timeout_s)
 
 
 @functools.cache
@@ -353,21 +391,40 @@ def _say_goodbye_at_exit() -> None:
 
     @functools.wraps(end_now)
     def _exit(status: int) -> NoReturn:
-        for client in list(_clients):
-            client._close(wait=False)
-        end_now(status)
+        try:
+            _close_all()
+        finally:
+            end_now(status)
 
     os._exit = _exit
 
 
-def _leave() -> None:
+def _close_all() -> None:
+    for client in list(_clients):
+        client._close(is_exiting=True)
+
+
+class _LastWord:
+    """Closes the clients after all of the job's exit handlers, which may record, or hang.
+
+    Python lets go of the handlers' arguments once it has called them all.
+    """
+
+    is_due = False
+
+    def __del__(self) -> None:
+        if self.is_due:
+            _close_all()
+
+
+def _begin_exit(last_word: _LastWord) -> None:
+    last_word.is_due = True
     for client in list(_clients):
         if client._recorder is not None and hasattr(sys, "last_value"):
             from collector.client.faults import report_exception, uncaught
 
             if (error := uncaught()) is not None:
                 report_exception(client._recorder, error)
-        client._close(wait=False)
 
 
 def _after_fork() -> None:
@@ -375,5 +432,5 @@ def _after_fork() -> None:
         client._after_fork()
 
 
-atexit.register(_leave)
+atexit.register(_begin_exit, _LastWord())
 os.register_at_fork(after_in_child=_after_fork)

@@ -2,13 +2,16 @@
 
 import collections
 import contextlib
+import errno
 import select
 import socket
 import time
 from collections.abc import Sequence
 from typing import Any, Self, TypeVar
 
+from collector.client.descriptors import file_identity
 from collector.client.dialing import GREETING_TIMEOUT_S, dial, receive_some
+from collector.client.interrupts import let_through
 from collector.errors import BusyError, ProtocolError, RefusedError, ServiceError
 from collector.protocol import codec
 from collector.protocol.address import Address
@@ -40,7 +43,8 @@ class Connection:
         self._decoder = codec.Decoder()
         self._received: collections.deque[Packet] = collections.deque()
         token = read_token() if address.is_remote else ""
-        self._socket = dial(address)
+        self._dialed = dial(address)
+        self._identity = file_identity(self._dialed.fileno())
         try:
             if address.is_remote:
                 self.send(Auth(token=token))
@@ -56,7 +60,17 @@ class Connection:
         self.close()
 
     def close(self) -> None:
-        self._socket.close()
+        if file_identity(self._dialed.fileno()) == self._identity:
+            self._dialed.close()
+        else:
+            self._dialed.detach()
+
+    @property
+    def _socket(self) -> socket.socket:
+        """Raises OSError if the job has closed it, as its number may now be a file of the job's."""
+        if file_identity(self._dialed.fileno()) != self._identity:
+            raise OSError(errno.EBADF, "the job has closed the socket")
+        return self._dialed
 
     def end_sending(self) -> None:
         with contextlib.suppress(OSError):
@@ -81,10 +95,10 @@ class Connection:
 
     def nudge(self, frame: bytes) -> None:
         """Sends a few bytes, which go whole or not at all, and never waits or fails."""
-        try:  # noqa: SIM105 - the job waits for this call
+        try:
             self._socket.send(frame, socket.MSG_DONTWAIT | _NO_SIGNAL)
-        except OSError:
-            pass
+        except OSError as error:
+            let_through(error)
 
     def receive(self, timeout_s: float | None) -> Packet | None:
         """The next packet, or None if the service is silent for that long."""

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 
+from collector.client.descriptors import moved_up
 from collector.errors import InputError, NoServiceError, RefusedError, ServiceError
 from collector.protocol.address import Address, ShortPath, is_trusted
 from collector.protocol.network import tune
@@ -19,10 +20,11 @@ def dial(address: Address) -> socket.socket:
         with contextlib.ExitStack() as undo:
             if address.is_remote:
                 sock = socket.create_connection((address.place, address.port), CONNECT_TIMEOUT_S)
-                tune(undo.enter_context(sock))
+                tune(sock := undo.enter_context(_moved_up(sock)))
                 sock = _secured(sock, address) if address.scheme == "tls" else sock
             else:
-                _connect_locally(sock := undo.enter_context(socket.socket(socket.AF_UNIX)), address)
+                sock = undo.enter_context(_moved_up(socket.socket(socket.AF_UNIX)))
+                _connect_locally(sock, address)
             sock.settimeout(None)
             undo.pop_all()
             return sock
@@ -31,6 +33,10 @@ def dial(address: Address) -> socket.socket:
             f"no service answers at {address} ({getattr(error, 'strerror', None) or error}). "
             "Start one with `collector start`, or check the address."
         ) from None
+
+
+def _moved_up(sock: socket.socket) -> socket.socket:
+    return socket.socket(sock.family, sock.type, sock.proto, moved_up(sock.detach()))
 
 
 def _connect_locally(sock: socket.socket, address: Address) -> None:

@@ -1,21 +1,22 @@
 """`dump`: tensors go through the staging ring in chunks."""
 
 import functools
+import operator
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from collector.client import identity
-from collector.client.arrays import as_array, device_of
+from collector.client.arrays import Array, as_array, device_of
+from collector.client.interrupts import let_through
 from collector.client.recorder import Recorder
 from collector.client.warn import warn_once
-from collector.client.writer import MAX_NAME_CHARS
 from collector.protocol import codec
-from collector.protocol.kinds import NONE
+from collector.protocol.kinds import MAX_NAME_CHARS, NONE
 from collector.protocol.memory import DUMPS, tail_word
 from collector.protocol.packets import Dump, Tensor
 
@@ -61,8 +62,11 @@ def send_dump(
         arrays = {key: array for key, value in values.items() if (array := as_array(value))}
         if device is None:
             device = next((d for d in map(device_of, values.values()) if d is not None), None)
-        logical = NONE if device is None else range(2**31)[device]
+        logical = NONE if device is None else operator.index(device)
+        if not NONE <= logical < 2**31:  # torch also says -1 for the host
+            raise ValueError(f"device must be a number from 0, or -1 for the host, not {device}")
     except Exception as error:  # converting a foreign tensor may raise anything
+        let_through(error)
         warn_once("dump", f"the dump of {name!r} was dropped: {error}")
         writer.count("dumps_dropped")
         return None
@@ -83,18 +87,25 @@ def send_dump(
         tensors=tuple(Tensor(name=n, dtype=a.dtype, shape=a.data.shape) for n, a in arrays.items()),
         **{"step": recorder.step, "stats_only": recorder.options.dump == "stats", **fields},
     )
-    with writer.guards[DUMPS] as alone:
-        if not (alone and _stage(recorder, codec.encode(header))):
-            writer.count("dumps_dropped")
-            return None
-        # From here the service counts the dump: as dropped, if its bytes stop short.
-        writer.count("dumps_sent")
-        for array in arrays.values():
-            for chunk in _chunks(array.data):
-                prefix = codec.chunk_prefix(len(chunk), writer.rings[DUMPS].head)
-                if not _stage(recorder, prefix, chunk):
-                    return None
-    return header.call
+    is_whole = writer.alone(DUMPS, _stage_dump, recorder, header, arrays.values())
+    if is_whole is None:
+        writer.count("dumps_dropped")
+    return header.call if is_whole else None
+
+
+def _stage_dump(recorder: Recorder, header: Dump, arrays: Iterable[Array]) -> bool | None:
+    """Returns whether all of it found room, or None if not even its header did."""
+    writer = recorder.writer
+    if not _stage(recorder, codec.encode(header)):
+        return None
+    # From here the service counts the dump: as dropped, if its bytes stop short.
+    writer.count("dumps_sent")
+    for array in arrays:
+        for chunk in _chunks(array.data):
+            prefix = codec.chunk_prefix(len(chunk), writer.rings[DUMPS].head)
+            if not _stage(recorder, prefix, chunk):
+                return False
+    return True
 
 
 def is_captured(recorder: Recorder, name: str, device: int = NONE) -> bool:

@@ -7,6 +7,8 @@ from typing import Any
 
 import msgspec
 
+from collector.client.interrupts import let_through
+from collector.client.raised import report_text
 from collector.client.recorder import Recorder
 from collector.errors import InputError
 from collector.protocol import codec
@@ -23,10 +25,8 @@ def uncaught() -> BaseException | None:
 
 def report_exception(recorder: Recorder, error: BaseException) -> None:
     text = "".join(traceback.format_exception_only(error)).strip()[:4096]
-    key, span, step = recorder.raised
-    if key != id(error):
-        span, step = recorder.failed_operator(), recorder.step
-    whole = "".join(traceback.format_exception(error))[-65_536:]
+    span, step = recorder.origins.of(error) or (recorder.failed_operator(error), recorder.step)
+    whole = report_text(error)[-65_536:]
     recorder.send(Raised(text=text, traceback=whole, span=span, step=step))
 
 
@@ -37,6 +37,7 @@ def send_checked(
         packet = msgspec.convert(fields, cls)
         codec.encode(packet)
     except (msgspec.ValidationError, ValueError, OverflowError) as error:
+        let_through(error)
         raise InputError(
             f"the {cls.__name__.lower()} is wrong: {error}. See docs/faults.md."
         ) from None

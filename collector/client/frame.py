@@ -27,11 +27,14 @@ OUTSIDE = Scope()
 
 
 class Frame:
-    """It has no `__init__`: the call would add a tenth to a span's cost."""
+    """One span while it is open: its parent, its start and its slot in shared memory.
+
+    It has no `__init__`, as the call would add a tenth to a span's cost. Use `new_frame`.
+    """
 
     __slots__ = (
-        "child_ns", "id", "is_open", "parent", "recorder", "scope", "slot", "start_ns", "step",
-        "token", "who",
+        "child_ns", "end_ns", "id", "is_open", "parent", "recorder", "scope", "slot", "start_ns",
+        "step", "token", "who",
     )  # fmt: skip
 
     is_open: bool
@@ -42,9 +45,20 @@ class Frame:
     recorder: "Recorder"
     slot: int  # the offset of its open record, or NONE
     start_ns: int
+    end_ns: int
     step: int
     token: int  # by which a bridge knows it, or 0
-    who: int  # the record's word of label, flags and thread; NONE for a span that is not kept
+    who: int  # the record's word of label, flags and thread; NONE if there is no record to write
+
+
+def new_frame(recorder: "Recorder") -> Frame:
+    """A frame for `Recorder.begin`. `Recorder.end` takes it however far that has got."""
+    frame = Frame()
+    frame.recorder, frame.parent, frame.scope = recorder, recorder.root, OUTSIDE
+    frame.is_open = False
+    frame.who = frame.slot = frame.step = NONE
+    frame.token = frame.child_ns = frame.start_ns = frame.end_ns = 0
+    return frame
 
 
 def root_frame() -> Frame:

@@ -12,7 +12,8 @@ class Gate:
         self._is_chosen = options.has_rank(rank) and not options.paused
         self._steps_left = options.num_steps
         self._is_waiting = has_steps and options.num_steps is not None
-        self._counted: list[int] = []
+        self._counted: set[object] = set()
+        self.has_end_to_tell = False  # the last of `num_steps` has ended
 
     def admits(self, step: int) -> bool:
         """What lies between steps, such as a range around them all, belongs to none and stays."""
@@ -26,15 +27,14 @@ class Gate:
     def counts_steps(self) -> bool:
         return self._is_chosen and bool(self._steps_left)
 
-    def begin_step(self, number: int) -> None:
+    def begin_step(self, key: object, number: int) -> None:
         self._is_waiting = False
         if self.counts_steps and self._options.has_step(number):
-            self._counted.append(number)
+            self._counted.add(key)
 
-    def end_step(self, number: int) -> bool:
-        """Returns whether it was the last of `num_steps`."""
-        if number not in self._counted or not self._steps_left:
-            return False
-        self._counted.remove(number)
-        self._steps_left -= 1
-        return not self._steps_left
+    def end_step(self, key: object) -> None:
+        """For the `key` that began it. A second call does nothing."""
+        if key in self._counted and self._steps_left:
+            self._steps_left -= 1
+            self.has_end_to_tell = not self._steps_left
+            self._counted.discard(key)

@@ -5,12 +5,18 @@ import json
 import os
 import sys
 import time
+from types import FrameType
 from typing import Any
 
 from collector.errors import InputError
 
 RUN_VARIABLE = "COLLECTOR_RUN"
 CAPTURE_VARIABLE = "COLLECTOR_CAPTURE"
+INVOCATION_VARIABLE = "COLLECTOR_INVOCATION"
+WARNED_VARIABLE = "COLLECTOR_WARNED"  # the address of which `collector run` has said that it fails
+
+# Where the start of a process that multiprocessing made can be seen in its stack.
+_WORKER_STARTS = {("popen_fork.py", "_launch"), ("spawn.py", "_main"), ("forkserver.py", "main")}
 
 # Set by torchrun, Open MPI, MPICH and Slurm, from the innermost launcher to the outermost.
 RANK_VARIABLE = "COLLECTOR_RANK"
@@ -26,7 +32,7 @@ _VISIBLE_DEVICE_VARIABLES = (
 def rank() -> int:
     for name in _RANK_VARIABLES:
         value = os.environ.get(name, "")
-        if value.isdecimal() and int(value) < 2**31:
+        if value.isdecimal() and len(value) <= 10 and int(value) < 2**31:
             return int(value)
     return 0
 
@@ -55,6 +61,43 @@ def slurm_run_name(stem: str) -> str | None:
     step = os.environ.get("SLURM_STEP_ID")
     is_one_of_several = os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
     return f"{stem}-{slurm_job()}.{step}" if slurm_job() and step and is_one_of_several else None
+
+
+def _place_in_slurm() -> dict[str, str]:
+    """What the tasks of one `srun` have in common, and no others. Empty outside Slurm."""
+    if not slurm_job():
+        return {}
+    step = os.environ.get("SLURM_STEP_ID", "")[:32]
+    return {
+        "slurm_step": f"{slurm_job()}.{step}" if step else slurm_job(),
+        "requeues": os.environ.get("SLURM_RESTART_COUNT", "0")[:32],
+    }
+
+
+def new_invocation() -> dict[str, str]:
+    """What tells one `collector run` from the others that add to a run."""
+    seat = f"{os.uname().nodename}/{rank()}"
+    return {"id": os.urandom(8).hex(), "seat": seat, **_place_in_slurm()}
+
+
+def invocation() -> str:
+    """That of the `collector run` above this process, as JSON. With none, what Slurm tells."""
+    own = json.dumps(_place_in_slurm()) if slurm_job() else ""
+    return os.environ.get(INVOCATION_VARIABLE, own)[:1024]
+
+
+def is_worker() -> bool:
+    """Whether multiprocessing started this process. It may still be starting."""
+    process = sys.modules.get("multiprocessing.process")
+    if process is None or process.parent_process() is not None:
+        return process is not None
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        folder, file = os.path.split(frame.f_code.co_filename)
+        if folder.endswith("multiprocessing") and (file, frame.f_code.co_name) in _WORKER_STARTS:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def capture() -> dict[str, Any]:

@@ -1,14 +1,20 @@
-"""`with client.launch(...)`: a launch that the service decides on."""
+"""`with client.launch(...)`: a launch that the service decides on.
 
-from pathlib import Path
-from time import monotonic_ns
-from typing import Self
+A job without a service uses this too, so the packets are imported only once there is a recorder.
+"""
 
-from collector.client.frame import Frame
-from collector.client.recorder import Recorder
-from collector.client.writer import MAX_NAME_CHARS
+from typing import TYPE_CHECKING
+
+from collector.client.frame import Frame, new_frame
+from collector.client.interrupts import Block, let_through
 from collector.errors import ServiceError
-from collector.protocol import packets
+from collector.protocol.kinds import MAX_NAME_CHARS
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from collector.client.recorder import Recorder
+    from collector.protocol import packets
 
 ANSWER_TIMEOUT_S = 2.0
 
@@ -20,7 +26,7 @@ class Launch:
     the run. After the block, `should_stop` says whether the launch count is reached.
     """
 
-    def __init__(self, recorder: Recorder | None, name: str, device: int) -> None:
+    def __init__(self, recorder: "Recorder | None", name: str, device: int) -> None:
         self.capture = False
         self.output_dir: Path | None = None
         self.should_stop = False
@@ -29,13 +35,21 @@ class Launch:
         self._device = device
         self._frame: Frame | None = None
 
-    def __enter__(self) -> Self:
+    __enter__ = Block.__enter__
+    __exit__ = Block.__exit__
+
+    def _begin(self) -> None:
         recorder = self._recorder
         if recorder is None:
-            return self
+            return
+        from pathlib import Path
+
+        from collector.protocol import packets
+
+        self._frame = frame = new_frame(recorder)
         if not recorder.gate.admits_launches(recorder.step):
-            self._frame = recorder.begin(self._name, "api", asked=False)
-            return self
+            recorder.begin(frame, self._name, "api", asked=False)
+            return
         reply = _ask(
             recorder,
             packets.Launch(
@@ -47,21 +61,21 @@ class Launch:
         )
         if reply is None:
             recorder.writer.count("spans_dropped")
-            return self
+            return
         if isinstance(reply, packets.LaunchReply) and reply.capture:
             self.capture = True
             self.output_dir = Path(reply.output_dir) if reply.output_dir else None
         # The block is the host's side of the launch, so it is an API call and not a kernel.
-        self._frame = recorder.begin(self._name, "api", asked=self.capture)
-        return self
+        recorder.begin(frame, self._name, "api", asked=self.capture)
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        recorder = self._recorder
-        if recorder is None:
+    def _end(self, error: BaseException | None) -> None:
+        if self._frame is None:
             return
-        if self._frame is not None:
-            recorder.end(self._frame, monotonic_ns())
-            self._frame = None
+        from collector.protocol import packets
+
+        recorder = self._frame.recorder
+        recorder.end(self._frame, error)
+        self._frame = None  # so that an interrupted wait for the answer is not repeated
         if recorder.options.launch_count is None:
             return  # the answer can only be no
         reply = _ask(recorder, packets.LaunchDone(device=self._device))
@@ -70,11 +84,12 @@ class Launch:
             recorder.end_job()
 
 
-def _ask(recorder: Recorder, request: packets.Request) -> packets.Reply | None:
+def _ask(recorder: "Recorder", request: "packets.Request") -> "packets.Reply | None":
     link = recorder.link
     if link.stalled or link.lost_at is not None:
         return None  # the job pays for a silent service once, not at every launch
     try:
         return link.ask(request, ANSWER_TIMEOUT_S)
-    except ServiceError:
+    except ServiceError as error:
+        let_through(error)
         return None

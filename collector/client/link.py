@@ -3,7 +3,6 @@
 The job's threads never wait on the socket. They write to memory, and hand requests to this thread.
 """
 
-import contextlib
 import itertools
 import os
 import queue
@@ -15,8 +14,11 @@ import attrs
 
 from collector.client import identity
 from collector.client.connection import Connection, readable, silence
+from collector.client.descriptors import Descriptor, number_of
+from collector.client.interrupts import ignoring, let_through
 from collector.client.segment import Segment
 from collector.client.sender import INTERVAL_S, Sender
+from collector.client.stacks import Stacks
 from collector.client.threads import start_thread
 from collector.client.warn import warn_once
 from collector.errors import BusyError, InputError, ProtocolError, RefusedError, ServiceError
@@ -28,6 +30,7 @@ WELCOME_TIMEOUT_S = 2.0  # how long a job's start waits for the capture options
 RETRY_S = 0.25
 BUSY_RETRY_S = 2.0
 CUT_LINK_S = 30.0  # for this long, a request waits for a link that worked to come back
+CHECK_S = 1.0  # how often a link with nothing to do looks whether its descriptors are still there
 _CLOSED = "the client is closed. Connect again."
 _WAKE = codec.encode(Wake())
 
@@ -39,13 +42,37 @@ class _Pending:
     sent_on: Connection | None = None
 
 
+class _Bell:
+    """A pipe through which the job's threads wake the link's."""
+
+    def __init__(self) -> None:
+        self._heard, self._rung = map(Descriptor, os.pipe())
+        for end in (self._heard, self._rung):
+            os.set_blocking(end.fileno(), False)
+
+    @property
+    def is_whole(self) -> bool:
+        return self._heard.is_ours and self._rung.is_ours
+
+    def ring(self) -> None:
+        with ignoring(OSError):
+            if self._heard.is_ours:  # else the write would raise SIGPIPE
+                os.write(self._rung.fileno(), b"!")
+
+    def wait(self, others: list[int], timeout_s: float) -> bool:
+        """Until it rings, or one of `others` can be read. Returns whether it has rung."""
+        heard = number_of(self._heard)
+        readable(others if heard is None else [heard, *others], timeout_s)
+        with ignoring(OSError):
+            return bool(os.read(self._heard.fileno(), 4096))
+        return False
+
+
 class Link:
     """Connects, and reconnects for as long as the client lives."""
 
-    def __init__(
-        self, address: Address, hello: Hello, segment: Segment, stacks_fd: int | None
-    ) -> None:
-        self._stacks_fd = stacks_fd
+    def __init__(self, address: Address, hello: Hello, segment: Segment, stacks: Stacks) -> None:
+        self._stacks = stacks
         self.address = address
         self.shared = False
         self.was_connected = False
@@ -63,15 +90,8 @@ class Link:
         self._patience_s = 0.0  # once leaving: how long the service may be silent
         self._heard_at = 0.0
         self._settled = threading.Event()
-        self._bell = os.pipe()
-        os.set_blocking(self._bell[0], False)
-        os.set_blocking(self._bell[1], False)
+        self._bell = _Bell()
         self._thread: threading.Thread | None = None
-
-    def __del__(self) -> None:
-        for fd in getattr(self, "_bell", ()):
-            with contextlib.suppress(OSError, TypeError, AttributeError):
-                os.close(fd)
 
     def start(self, on_packet: Callable[[Packet], None]) -> None:
         """Returns once the service has welcomed us, is known to be absent, or is slow."""
@@ -86,7 +106,7 @@ class Link:
         """Has the memory read now rather than at the next poll."""
         connection = self._connection
         if not self.shared:
-            self._ring()
+            self._bell.ring()
         elif connection is not None:
             connection.nudge(_WAKE)
 
@@ -97,9 +117,10 @@ class Link:
         try:
             if self._leaving:
                 raise ServiceError(str(self.failure))
-            self._ring()
+            self._bell.ring()
             answer = pending.answer.get(timeout=timeout_s)
-        except queue.Empty:
+        except queue.Empty as error:
+            let_through(error)
             self.stalled = True
             raise silence(self.address, timeout_s) from None
         finally:
@@ -112,7 +133,7 @@ class Link:
         """Says goodbye, and waits for as long as the service keeps storing the rest."""
         self._patience_s, self._heard_at = patience_s, time.monotonic()
         self._leaving = True
-        self._ring()
+        self._bell.ring()
         while self._thread is not None and self._thread.is_alive() and self._patience_left_s > 0:
             self._thread.join(self._patience_left_s)
 
@@ -120,11 +141,11 @@ class Link:
     def _patience_left_s(self) -> float:
         return self._heard_at + self._patience_s - time.monotonic()
 
-    def leave(self) -> None:
+    def leave(self, *, is_exiting: bool) -> None:
         """Says goodbye without waiting. With shared memory the service needs no more of us."""
         self._leaving = self.has_left = True
-        if self._connection is not None:
-            self._connection.nudge(codec.encode(Goodbye()))
+        if (connection := self._connection) is not None:
+            connection.nudge(codec.encode(Goodbye(exiting=is_exiting)))
 
     def abandon(self) -> None:
         """In a forked child: a socket held here would hide the parent's death."""
@@ -136,16 +157,14 @@ class Link:
             self._connection.close()
             self._connection = None
 
-    def _ring(self) -> None:
-        with contextlib.suppress(OSError):
-            os.write(self._bell[1], b"!")
-
-    def _sleep(self, fds: list[int], timeout_s: float | None) -> bool:
+    def _sleep(self, fds: list[int], timeout_s: float) -> bool:
         """Returns whether the job has rung."""
-        readable([self._bell[0], *fds], timeout_s)
-        with contextlib.suppress(OSError):
-            return bool(os.read(self._bell[0], 4096))
-        return False
+        self._stacks.check_file()
+        if not self._bell.is_whole:
+            with ignoring(OSError):
+                self._bell = _Bell()
+                return True
+        return self._bell.wait(fds, timeout_s)
 
     def _run(self, on_packet: Callable[[Packet], None]) -> None:
         while True:
@@ -185,8 +204,8 @@ class Link:
             offset_ns = connection.measure_clock()
             behind_ns = offset_ns - identity.epoch_offset_ns()
             hello = attrs.evolve(hello, epoch_offset_ns=offset_ns, clock_offset_ns=behind_ns)
-        elif segment.fd is not None:
-            fds = [fd for fd in (segment.fd, self._stacks_fd) if fd is not None]
+        elif (memory_fd := segment.fd) is not None:
+            fds = [fd for fd in (memory_fd, self._stacks.fd) if fd is not None]
             hello = attrs.evolve(hello, memory=segment.geometry)
         self._hello = attrs.evolve(self._hello, reconnect=True)
         connection.send(hello, fds)
@@ -195,7 +214,7 @@ class Link:
             if welcome is not None:
                 on_packet(welcome)
         self.shared = welcome.shared
-        sender = None if self.shared else Sender(segment, dict(welcome.cursors), self._stacks_fd)
+        sender = None if self.shared else Sender(segment, dict(welcome.cursors), self._stacks)
         self.was_connected, self.lost_at, self.stalled = True, None, False
         self.failure = ServiceError(_CLOSED)
         on_packet(welcome)
@@ -237,8 +256,9 @@ class Link:
                 pending.sent_on = connection
                 connection.send(pending.packet)
             if leaving:
-                connection.send(Goodbye())
+                if not self.has_left:
+                    connection.send(Goodbye())
                 self.has_left |= self.shared
                 listen(None)
             listen(0)
-            has_rung = self._sleep([connection.fileno()], INTERVAL_S if sender else None)
+            has_rung = self._sleep([connection.fileno()], INTERVAL_S if sender else CHECK_S)

@@ -1,6 +1,5 @@
 """One process's recording state: its open spans, its step, and the rule that the service sent."""
 
-import contextlib
 import contextvars
 import itertools
 import json
@@ -19,7 +18,9 @@ from collector.client.bridge import Bridge
 from collector.client.compiled import use_compiled
 from collector.client.frame import Frame, Scope, pack_open, root_frame
 from collector.client.gate import Gate
+from collector.client.interrupts import ignoring, let_through
 from collector.client.link import Link
+from collector.client.raised import Origin, Origins, may_be_from_an_operator
 from collector.client.rule import LaunchRule
 from collector.client.segment import Segment
 from collector.client.stacks import Stacks
@@ -81,12 +82,13 @@ class Recorder:
             command=shlex.join(sys.argv)[:512],
             epoch_offset_ns=identity.epoch_offset_ns(),
             slurm_job=identity.slurm_job(),
+            invocation=identity.invocation(),
             acks=True,
             capture=dict(capture),
         )
         self.stacks = Stacks()
-        self.raised = (0, NONE, NONE)  # the latest exception's id, its innermost span and its step
-        self.link = Link(address, hello, self.segment, self.stacks.fd)
+        self.origins = Origins()
+        self.link = Link(address, hello, self.segment, self.stacks)
         self.writer = Writer(self.segment, self.link, on_full)
         self.root = root_frame()
         self.current = contextvars.ContextVar("collector_span", default=self.root)
@@ -107,21 +109,34 @@ class Recorder:
         self._next_batch_id = 1 << 56
         self.dump_calls = itertools.count()
         self.dump_stalled_at: int | None = None
-        self._on_welcome: Callable[[], None] = lambda: None
+        self.was_welcomed = False
+        self._capture = capture
+        self._configuring = threading.Lock()
+        self._has_own_rule = False  # for want of the service's
+        self._was_sent_a_rule = False
 
-    def start(self, on_welcome: Callable[[], None]) -> None:
-        self._on_welcome = on_welcome
+    def start(self) -> None:
+        """Connects. While no service answers, it records by the options that it brought along."""
         use_compiled(Recorder, Writer)
         self.link.start(self._on_packet)
+        with self._configuring:
+            if not (self.was_welcomed or self._was_sent_a_rule or self.link.is_refused):
+                self._adopt(self._capture)
+                self.kinds, self._has_own_rule = frozenset(self.options.kinds), True
 
     def _on_packet(self, packet: Packet) -> None:
+        with self._configuring:
+            self._obey(packet)
+
+    def _obey(self, packet: Packet) -> None:
         if isinstance(packet, Welcome):
-            self._on_welcome()
+            self.was_welcomed, self._has_own_rule = True, False
         elif isinstance(packet, Enable):
             self.kinds = frozenset(packet.kinds)
             self.thread = threading.local()
             self._changed()
         elif isinstance(packet, Rule):
+            self._was_sent_a_rule = True
             self._adopt(packet.capture)
         elif isinstance(packet, Terminate):
             start_thread("kill", self.end_job)
@@ -133,8 +148,8 @@ class Recorder:
         except InputError as error:
             warn_once("rule", f"the service's capture options are ignored here: {error}")
             return
-        if self.link.lost_at is not None and options == self.options:
-            return  # a restarted service is no new configuration: keep counting
+        if (self._has_own_rule or self.link.lost_at is not None) and options == self.options:
+            return  # a late or restarted service is no new configuration: keep counting
         self.configure(options)
 
     def configure(self, options: CaptureOptions) -> None:
@@ -173,8 +188,7 @@ class Recorder:
             callback()
 
     def send(self, packet: Numbered) -> bool:
-        with self.writer.guards[PACKETS] as alone:
-            return alone and self.writer.write(PACKETS, codec.encode(packet))
+        return self.writer.add(PACKETS, codec.encode(packet))
 
     def take_batch_ids(self, count: int) -> int:
         """The first of `count` ids, far above those that spans take one at a time."""
@@ -205,6 +219,7 @@ class Recorder:
 
     def begin(
         self,
+        frame: Frame,
         name: object,
         kind: str,
         attributes: Mapping[str, Any] | None = None,
@@ -212,8 +227,8 @@ class Recorder:
         details: tuple[str, ...] = (),
         asked: bool | None = None,
         is_leaf: bool = False,
-    ) -> Frame | None:
-        """Opens a span.
+    ) -> None:
+        """Opens a span in a frame from `new_frame`. The caller sees to its `end` beforehand.
 
         `details` are the label's fields after its kind. `asked` is the service's answer if this is
         a `launch` block. Nothing starts inside a leaf, so it leaves the context variable alone.
@@ -229,7 +244,7 @@ class Recorder:
         keep = kind in self.kinds
         if not keep and rule is None:
             writer.count("spans_filtered")
-            return None
+            return
         text = name if type(name) is str else str(name)
         label = writer.label(text, kind, *details)
         parent = self.enclosing()
@@ -239,6 +254,7 @@ class Recorder:
             label |= DECIDED << FLAG_SHIFT
         elif rule is not None:
             scope, chosen = self._decide(rule, text, kind, scope)
+            frame.scope = scope  # at once: `end` must tell the rule of what it has captured
             keep = keep and chosen
             label |= (DECIDED | IN_RANGE * scope.in_range) << FLAG_SHIFT
         else:
@@ -246,27 +262,27 @@ class Recorder:
                 thread["plain"][name] = thread["shifted"] + label
             label |= DECIDED << FLAG_SHIFT  # a rule that is on its way does not judge it
 
-        frame = Frame()
-        frame.is_open, frame.parent, frame.child_ns, frame.scope = True, parent, 0, scope
-        frame.recorder, frame.id, frame.slot, frame.who = self, parent.id, NONE, NONE
-        frame.token = bridge.push(None if keep else parent.id, scope) if bridge else 0
+        frame.parent, frame.scope, frame.id = parent, scope, parent.id
+        new_id = 0
+        if bridge is not None:
+            frame.token = -id(frame)
+            new_id = bridge.push(frame.token, None if keep else parent.id, scope)
         if keep:
-            self.last_id = frame.id = frame.token or self.last_id + 1  # no thread switch in here
-            frame.who = thread["shifted"] + label
+            self.last_id = frame.id = new_id or self.last_id + 1  # no thread switch in here
             if attributes:
                 self.write_attributes(frame.id, attributes)
-            try:  # noqa: SIM105 - `suppress` would add a quarter to this call
-                frame.slot = writer.free_slots.pop()
-            except IndexError:
-                pass
         else:
             writer.count("spans_filtered")
-        frame.step, frame.start_ns = step, start = self.step, monotonic_ns()
-        if frame.slot != NONE:
-            pack_open(writer.open, frame.slot, start, frame.id, parent.id, step, frame.who, 1)
+        frame.start_ns = start = monotonic_ns()
+        frame.step, frame.is_open = self.step, True
+        if keep:
+            frame.who = who = thread["shifted"] + label
+            if free := writer.free_slots:
+                frame.slot = free[-1]
+                del free[-1]
+                pack_open(writer.open, frame.slot, start, frame.id, parent.id, frame.step, who, 1)
         if not is_leaf:
             self.current.set(frame)
-        return frame
 
     def _decide(self, rule: LaunchRule, name: str, kind: str, outer: Scope) -> tuple[Scope, bool]:
         if kind == "op":
@@ -281,37 +297,53 @@ class Recorder:
         try:
             text = json.dumps({str(k): v for k, v in attributes.items()}, default=_as_json)
         except Exception as error:  # a value's own __str__ may raise anything
+            let_through(error)
             warn_once("attributes", f"a span's attributes were dropped: {error!r}")
             self.writer.count("attributes_dropped")
         else:
             self.writer.write_attributes(span_id, text)
 
-    def end(self, frame: Frame, end_ns: int) -> None:
-        """Closes a span that `begin` opened."""
-        frame.is_open = False
-        parent, start, writer = frame.parent, frame.start_ns, self.writer
-        parent.child_ns += end_ns - start
+    def end(self, frame: Frame, error: BaseException | None = None) -> None:
+        """Closes a span, which `error` may be leaving. Call it through `complete`.
+
+        Each part is ticked off in the frame, so that a second call does only what is left.
+        """
+        writer = self.writer
+        if frame.is_open:
+            if error is not None:
+                self.note_raised(error)
+            frame.end_ns = monotonic_ns()
+            frame.is_open = False
+            frame.parent.child_ns += frame.end_ns - frame.start_ns
         if frame.token and self.bridge is not None:
-            frame.child_ns += self.bridge.pop(frame.token, end_ns - start)
-        if frame.who != NONE:
-            writer.write_span(
-                start, end_ns, frame.child_ns, frame.id, parent.id, frame.step, frame.who
-            )
+            frame.child_ns += self.bridge.pop(frame.token, frame.end_ns - frame.start_ns)
+            frame.token = 0
+        writer.write_span(frame)
         if (slot := frame.slot) != NONE:
+            frame.slot = NONE
             writer.open_stamps[slot] = 0
             writer.free_slots.append(slot)
-        rule = frame.scope.counted_by
-        if rule is not None and rule.finish() and rule is self.rule:
-            self.reach_launch_count(can_raise=True)
+        # Of spans that overlap, each would else keep all the earlier ones alive.
+        while not frame.parent.is_open:
+            frame.parent = frame.parent.parent
+        if (rule := frame.scope.counted_by) is not None:
+            frame.scope = frame.scope._replace(counted_by=None)
+            if rule.finish() and rule is self.rule:
+                self.reach_launch_count(can_raise=True)
 
-    def note_raised(self, error: object) -> None:
-        """From each span that an exception passes, before it closes: by the end, all have."""
-        if id(error) != self.raised[0] or self.enclosing().id > self.raised[1]:
-            failed = self.failed_operator()
-            self.raised = id(error), self.enclosing().id if failed == NONE else failed, self.step
+    def note_raised(self, error: BaseException) -> None:
+        """From each span that an exception passes, before it closes. The first one counts."""
+        known, span = self.origins.of(error), self.enclosing().id
+        # A later span or step than the one that is noted cannot enclose that: it is raised anew.
+        if known is None or span > known.span or self.step > known.step:
+            failed = self.failed_operator(error)
+            self.origins.note(error, Origin(span if failed == NONE else failed, self.step))
 
-    def failed_operator(self) -> int:
-        return NONE if self.bridge is None else self.bridge.failed_operator()
+    def failed_operator(self, error: BaseException) -> int:
+        """The id of the operator that raised `error`, or NONE."""
+        if self.bridge is None or not may_be_from_an_operator(error):
+            return NONE
+        return self.bridge.failed_operator()
 
     def discard(self, frame: Frame) -> None:
         """Before `end`: the span is not to be kept after all."""
@@ -334,23 +366,27 @@ class Recorder:
 
     def end_job(self, *, can_raise: bool = True) -> None:
         """`--kill`: the launch count is reached."""
-        with contextlib.suppress(ServiceError):
+        with ignoring(ServiceError):
             self.flush(CLOSE_TIMEOUT_S)
         warn_once("kill", "the launch count is reached; ending the job, as --kill asks.")
         if can_raise and threading.current_thread() is threading.main_thread():
             raise SystemExit(0)
         # SystemExit would end only this thread, or not pass through native code.
-        self.close(wait=False)
+        self.close(is_exiting=True)
         for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(OSError, ValueError, AttributeError):
+            with ignoring(OSError, ValueError, AttributeError):
                 stream.flush()
         os._exit(0)
 
-    def close(self, *, wait: bool) -> None:
+    def close(self, *, is_exiting: bool) -> None:
+        """A process that is exiting need not wait for the service, which watches it to its end."""
         link = self.link
-        self.stacks.watch(None)
-        if link.shared and link.lost_at is None and (link.stalled or not wait):
-            link.leave()
+        if is_exiting:
+            self.stacks.refresh()
+        else:
+            self.stacks.watch(None)
+        if link.shared and link.lost_at is None and (link.stalled or is_exiting):
+            link.leave(is_exiting=is_exiting)
             return
         link.close(BLOCK_WITHOUT_SERVICE_S if self.writer.blocks else CLOSE_TIMEOUT_S)
         if link.has_left or link.is_refused:

@@ -5,10 +5,10 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from collector.client.interrupts import let_through
 from collector.client.recorder import Recorder
-from collector.client.writer import MAX_NAME_CHARS
 from collector.errors import InputError, suggest
-from collector.protocol.kinds import MARKS, NONE
+from collector.protocol.kinds import MARKS, MAX_NAME_CHARS, NONE
 
 MAX_ORIGINALS = 1024
 
@@ -67,7 +67,8 @@ def _checked(numbers: Mapping[str, Any]) -> dict[str, Any]:
             checked[name] = None if value is None else operator.index(value)
             if value is not None and not 0 <= value < 2 ** (31 if name == "device" else 62):
                 raise TypeError
-        except TypeError:
+        except TypeError as error:
+            let_through(error)
             raise InputError(f"{name} must be a whole number, 0 or more, not {value!r}.") from None
     return checked
 

@@ -1,14 +1,17 @@
 """The memory that a client writes to."""
 
+import ctypes
 import fcntl
 import mmap
 import os
-import weakref
+import resource
 
+from collector.client.descriptors import Descriptor, number_of
 from collector.protocol.memory import MEMORY_VERSION, ORDERED_STORES, memory_bytes
 from collector.protocol.packets import Geometry
 
 PYTHON_LANE, NATIVE_LANE = range(2)
+_MAP_FIXED = 0x10
 
 # Pages cost nothing until they are first written, so a job pays only for the regions it uses.
 GEOMETRY = Geometry(
@@ -29,29 +32,44 @@ class Segment:
     def __init__(self) -> None:
         self.geometry = GEOMETRY
         size = memory_bytes(self.geometry)
-        self.fd = _sealed_file(size)
-        if self.fd is None:
-            self.memory = private_memory(size)
-        else:
-            self.memory = mmap.mmap(self.fd, size)
-            weakref.finalize(self, os.close, self.fd).atexit = False
+        self.memory = private_memory(size)
+        self._file = _sealed_file(size)
+        if self._file is not None:
+            _map_over(self.memory, self._file.fileno())
+
+    @property
+    def fd(self) -> int | None:
+        """None if the memory cannot be handed to a service."""
+        return number_of(self._file)
 
 
 def private_memory(size: int) -> mmap.mmap:
     return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
 
 
-def _sealed_file(size: int) -> int | None:
+def _map_over(memory: mmap.mmap, fd: int) -> None:
+    """Puts the file in the memory's place. Raises OSError.
+
+    `mmap.mmap(fd)` would keep a descriptor of its own, and close that number whoever has it then.
+    """
+    libc_mmap = ctypes.CDLL(None, use_errno=True)["mmap"]
+    libc_mmap.restype = ctypes.c_void_p
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    place = ctypes.c_void_p(address), ctypes.c_size_t(len(memory))
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+    if libc_mmap(*place, access, flags, fd, ctypes.c_long(0)) != address:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def _sealed_file(size: int) -> Descriptor | None:
     if not ORDERED_STORES or not hasattr(os, "memfd_create"):
         return None
+    if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < size:
+        return None  # `ulimit -f` holds for a file in memory too, and is enforced by a signal
     try:
-        fd = os.memfd_create("collector", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        file = Descriptor(os.memfd_create("collector", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
+        os.ftruncate(file.fileno(), size)
+        fcntl.fcntl(file.fileno(), fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
     except OSError:
         return None
-    try:
-        os.ftruncate(fd, size)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-    except OSError:
-        os.close(fd)
-        return None
-    return fd
+    return file

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 import attrs
 
 from collector.client.segment import Segment
+from collector.client.stacks import Stacks
 from collector.protocol.drain import Drain
 from collector.protocol.memory import RECORD_BYTES
 from collector.protocol.packets import Ack, Dump, DumpChunk, Glimpse, Numbered, Packet
@@ -22,9 +23,9 @@ WINDOW_BYTES = 256 << 10
 class Sender:
     """For one connection. The memory is the backlog: it is released as it is acknowledged."""
 
-    def __init__(self, segment: Segment, cursors: Mapping[int, int], stacks_fd: int | None) -> None:
+    def __init__(self, segment: Segment, cursors: Mapping[int, int], stacks: Stacks) -> None:
         self._drain = Drain(segment.memory, segment.geometry, cursors)
-        self._stacks_fd = stacks_fd
+        self._stack_file = stacks
         self._unacknowledged: dict[tuple[int, int], int] = {}  # sizes, by channel and seq
         self._sent_at = self._glimpsed_at = 0.0
         self._was_busy = True
@@ -72,7 +73,7 @@ class Sender:
         records, stacks = self._drain.open_records()[: MAX_OPEN_SPANS * RECORD_BYTES], None
         if time.monotonic() - self._glimpsed_at >= GLIMPSE_INTERVAL_S:
             self._glimpsed_at = time.monotonic()
-            if (text := read_stacks(self._stacks_fd)) != self._stacks:
+            if (text := read_stacks(self._stack_file.fd)) != self._stacks:
                 stacks = self._stacks = text
         elif records == self._open:
             return None

@@ -6,12 +6,15 @@ A job without a service runs only the first lines of these, and imports nothing 
 import functools
 import inspect
 import operator
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+import sys
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
 
-from collector.client.frame import OUTSIDE, Frame, pack_open, pack_record
+from collector.client.frame import OUTSIDE, Frame, new_frame, pack_open, pack_record
+from collector.client.interrupts import Block, always_starts, complete, ignoring
 from collector.client.warn import warn_once
+from collector.protocol.kinds import NONE
 
 if TYPE_CHECKING:
     from collector.client.client import Client
@@ -35,58 +38,82 @@ class Span(Frame):
     _name: str
     _details: tuple[str, Mapping[str, Any] | None] | None  # kind and attributes, unless plain
     # None until it is entered; True while it is its own frame and no more; else its open frames.
-    _entries: list[Frame | None] | Literal[True] | None
+    _entries: list[Frame] | Literal[True] | None
 
     def __enter__(self) -> Self:
         recorder = self._client._recorder
         if recorder is None and not (self._client._unopened and (recorder := self._client._open())):
             return self
+        who = NONE
+        if self._details is None and self._entries is None:
+            try:  # noqa: SIM105 - `suppress` would double a span's cost
+                who = recorder.thread.plain[self._name]
+            except (AttributeError, KeyError, TypeError):  # a new thread or name
+                pass
+        parent = recorder.current.get()
+        while not parent.is_open:
+            parent = parent.parent
+        start = monotonic_ns()
+        writer = recorder.writer
+        if who == NONE or not (free := writer.free_slots):
+            if not isinstance(self._entries, list):
+                self._entries = [self] if self._entries and self.is_open else []
+            frame = new_frame(recorder)
+            try:
+                recorder.begin(frame, self._name, *self._details or ("range", None))
+            except BaseException:
+                complete(recorder.end, frame)
+                raise
+            self._entries += [frame]
+            return self
+        # No call from here to the `try`, so that neither a thread nor a handler comes between.
+        self.slot = slot = free[-1]
+        del free[-1]
+        self.who = who
+        self._entries = self.is_open = True
+        self.parent = parent
+        self.child_ns = 0
+        self.recorder = recorder
+        self.id = recorder.last_id = span_id = recorder.last_id + 1
+        self.step = step = recorder.step
+        self.start_ns = start
         try:
-            if self._details is None and self._entries is None:
-                self.who = who = recorder.thread.plain[self._name]
-                writer = recorder.writer
-                self.slot = slot = writer.free_slots.pop()
-                self._entries = self.is_open = True
-                parent = recorder.current.get()
-                while not parent.is_open:
-                    parent = parent.parent
-                self.parent = parent
-                self.child_ns = 0
-                self.recorder = recorder
-                self.id = recorder.last_id = span_id = recorder.last_id + 1
-                self.step = step = recorder.step
-                self.start_ns = start = monotonic_ns()
-                pack_open(writer.open, slot, start, span_id, parent.id, step, who, 1)
-                recorder.current.set(self)
-                return self
-        except (AttributeError, LookupError, TypeError):  # a new thread or name, or no free slot
-            pass
-        if not isinstance(self._entries, list):
-            self._entries = [self] if self._entries and self.is_open else []
-        self._entries.append(recorder.begin(self._name, *self._details or ("range", None)))
+            pack_open(writer.open, slot, start, span_id, parent.id, step, who, 1)
+            recorder.current.set(self)
+        except BaseException:
+            complete(recorder.end, self)
+            raise
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if error is not None and self._entries and (recorder := self._client._recorder):
-            recorder.note_raised(error)
-        if self._entries is not True:
-            if self._entries and (frame := self._entries.pop()):
-                frame.recorder.end(frame, monotonic_ns())
+    @always_starts
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._entries is not True or error is not None:
+            if self._entries is True:
+                complete(self.recorder.end, self, error)
+            elif self._entries:
+                frame = self._entries[-1]
+                del self._entries[-1]
+                complete(frame.recorder.end, frame, error)
             return
-        end = monotonic_ns()
-        # The context variable keeps this frame: the next span walks up from it, which is cheaper.
-        self.is_open = False
         parent, start, writer = self.parent, self.start_ns, self.recorder.writer
-        parent.child_ns += end - start
-        if (at := writer.at) < writer.limit:
+        try:
+            end = monotonic_ns()
+            if (at := writer.at) >= writer.limit or not parent.is_open:
+                self.recorder.end(self)
+                return
+            # The context variable keeps this frame. The next span walks up from it, which is cheap.
+            self.is_open = False
+            parent.child_ns += end - start
+            who, self.who = self.who, NONE
             writer.at = at + 64
             writer.head = stamp = writer.head + 1
             pack_record(
-                writer.spans, at, start, end, self.child_ns, self.id, parent.id, self.step,
-                self.who, stamp,
+                writer.spans, at, start, end, self.child_ns, self.id, parent.id, self.step, who,
+                stamp,
             )  # fmt: skip
-        else:
-            writer.write_span(start, end, self.child_ns, self.id, parent.id, self.step, self.who)
+        except BaseException:
+            complete(self.recorder.end, self)
+            raise
         writer.open_stamps[self.slot] = 0
         writer.free_slots.append(self.slot)
 
@@ -119,17 +146,17 @@ class Span(Frame):
 
         async def async_generator(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
             inner = function(*args, **kwargs)
-            resume, value = inner.asend, None
+            resumption = _start_unknown_to_the_loop(inner)
             while True:
                 try:
                     with fresh():
-                        item = await resume(value)
+                        item = await resumption
                 except StopAsyncIteration:
                     return
                 try:
-                    resume, value = inner.asend, (yield item)
+                    resumption = inner.asend((yield item))
                 except BaseException as error:
-                    resume, value = inner.athrow, error
+                    resumption = inner.athrow(error)
 
         wrapper: Callable[..., Any] = plain
         if inspect.iscoroutinefunction(function):
@@ -141,7 +168,20 @@ class Span(Frame):
         return cast(F, functools.wraps(function)(wrapper))
 
 
-class Step:
+def _start_unknown_to_the_loop(generator: AsyncGenerator[Any, Any]) -> Awaitable[Any]:
+    """The first resumption of a generator that only its wrapper is to close.
+
+    An event loop closes each generator that it knows of, and would close these two at once.
+    """
+    hooks = sys.get_asyncgen_hooks()
+    try:
+        sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
+        return generator.asend(None)
+    finally:
+        sys.set_asyncgen_hooks(*hooks)
+
+
+class Step(Block):
     """One iteration of the job. Every span that starts in it, on any thread, carries its number."""
 
     __slots__ = ("_client", "_frame", "_gate", "_number")
@@ -151,28 +191,22 @@ class Step:
         self._number = number
         self._frame: Frame | None = None
 
-    def __enter__(self) -> Self:
-        recorder = self._client._active()
-        if recorder is not None:
-            number = recorder.steps.enter(_step_number(self._number))
+    def _begin(self) -> None:
+        if (recorder := self._client._active()) is not None:
             self._gate = recorder.gate
-            self._frame = recorder.begin("step", "step")
-            if self._frame is None:
-                recorder.steps.leave(number)
-            else:
-                self._frame.step = number  # another thread's step may have begun since
-        return self
+            self._frame = frame = new_frame(recorder)
+            number = recorder.steps.enter(frame, _step_number(self._number))
+            recorder.begin(frame, "step", "step")
+            frame.step = number  # another thread's step may have begun since
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        frame, self._frame = self._frame, None
-        if frame is not None:
+    def _end(self, error: BaseException | None) -> None:
+        if (frame := self._frame) is not None:
             recorder = frame.recorder
-            if error is not None:
-                recorder.note_raised(error)
             if recorder.gate is not self._gate and not recorder.gate.admits(frame.step):
                 recorder.discard(frame)  # a capture ended in it, so part of its work is unseen
-            recorder.end(frame, monotonic_ns())
-            recorder.steps.leave(frame.step)
+            recorder.end(frame, error)
+            recorder.steps.leave(frame)
+            self._frame = None
 
 
 class Untimed:
@@ -195,10 +229,10 @@ def untimed_in_graphs(method: F) -> F:
 
 
 def _step_number(given: int | None) -> int | None:
-    try:
-        if given is None or 0 <= (given := operator.index(given)) < 2**62:
+    if given is None:
+        return None
+    with ignoring(TypeError):
+        if 0 <= (given := operator.index(given)) < 2**62:
             return given
-    except TypeError:
-        pass
     warn_once("step", f"a step's number must be a whole number, 0 or more; {given!r} is ignored.")
     return None

@@ -4,79 +4,126 @@ import contextlib
 import faulthandler
 import json
 import os
+import signal
 import threading
-import weakref
+from collections.abc import Callable
 from pathlib import Path
 
+from collector.client import forks, work
+from collector.client.descriptors import Descriptor, number_of
+from collector.client.interrupts import ignoring
 from collector.client.threads import FATAL, signals_blocked, start_thread
 
 
 class Stacks:
-    _reports_crashes = False  # of the process: a forked child takes it over
+    """One client's file of stacks. `docs/protocol.md` has its format."""
+
+    # faulthandler is one for the process, and a forked child takes it over. These outlive a client.
+    _crash_file: Descriptor | None = None
+    _termination_file: Descriptor | None = None
 
     def __init__(self) -> None:
-        self.fd: int | None = None
+        self.count_unrecorded: Callable[[], int] = lambda: 0  # operators, by a framework
+        self._file: Descriptor | None = None
         self._stop = threading.Event()
         self._timeout_s: float | None = None
+        self._busy = work.BusyThreads()
         with contextlib.suppress(OSError, AttributeError):
-            self.fd = os.memfd_create("collector-stacks")
-            weakref.finalize(self, os.close, self.fd).atexit = False
+            self._file = Descriptor(os.memfd_create("collector-stacks"))
+
+    @property
+    def fd(self) -> int | None:
+        return number_of(self._file)
 
     def report_crashes(self) -> None:
         """Unless the job, or a runtime in it, handles those signals itself."""
-        with contextlib.suppress(OSError, ValueError, RuntimeError):
-            caught = int(
-                Path("/proc/self/status").read_text().partition("SigCgt:")[2].split()[0], 16
-            )
-            is_free = Stacks._reports_crashes or not any(caught >> n - 1 & 1 for n in FATAL)
-            if self.fd is not None and is_free:
-                faulthandler.enable(os.dup(self.fd))  # which outlives this object
-                Stacks._reports_crashes = True
+        with ignoring(OSError, ValueError, RuntimeError):
+            if Stacks._crash_file is not None or not _is_caught(*FATAL):
+                self._enable()
+
+    def _enable(self) -> None:
+        if self._file is not None:
+            _write_crashes_to(self._file)
+
+    def step_aside(self) -> Callable[[], None]:
+        """For a library that installs handlers of fatal signals. The result puts ours on top."""
+        if Stacks._crash_file is None:
+            return lambda: None
+        faulthandler.disable()
+        return self._enable
+
+    def report_termination(self) -> None:
+        """Leaves a stack at SIGTERM. Before Linux 6.15, nothing else tells that from SIGKILL."""
+        with ignoring(OSError, ValueError, RuntimeError):
+            is_default = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+            is_free = Stacks._termination_file is not None or not _is_caught(signal.SIGTERM)
+            if self._file is not None and is_default and is_free:
+                _write_termination_to(self._file)
+
+    def check_file(self) -> None:
+        """Keeps faulthandler from writing to a number that the job has closed, and may reuse."""
+        with contextlib.suppress(OSError):
+            if Stacks._crash_file is not None and not Stacks._crash_file.is_ours:
+                _write_crashes_to(Descriptor(os.open(os.devnull, os.O_WRONLY)))
+            if Stacks._termination_file is not None and not Stacks._termination_file.is_ours:
+                _write_termination_to(Descriptor(os.open(os.devnull, os.O_WRONLY)))
 
     def watch(self, timeout_s: float | None) -> None:
         """Keeps the file fresh enough for a hang of this length, or with None stops."""
-        if timeout_s != self._timeout_s and self.fd is not None:
+        if timeout_s != self._timeout_s and self._file is not None:
             self._stop.set()
             self._stop, self._timeout_s = threading.Event(), timeout_s
             if timeout_s is not None:
-                interval_s = min(timeout_s / 4, 5)
-                with signals_blocked():  # it starts faulthandler's thread
-                    _refresh(self.fd, interval_s)  # now, as the job may take the GIL for good
-                start_thread("stacks", self._run, self.fd, interval_s, self._stop)
+                self.refresh()  # now, as the job may take the GIL for good
+                start_thread("stacks", self._run, self._stop)
 
-    def _run(self, fd: int, interval_s: float, stop: threading.Event) -> None:
-        while not stop.wait(interval_s):
-            _refresh(fd, interval_s)
-        if self._timeout_s is None:
+    def refresh(self) -> None:
+        """Writes the file anew, if it is watched."""
+        if self._timeout_s is None or self._file is None:
+            return
+        with forks.ARMING, signals_blocked(), ignoring(OSError):  # it starts faulthandler's thread
+            forks.is_armed = True
             faulthandler.cancel_dump_traceback_later()
+            self._write(fd := self._file.fileno())
+            # If another thread keeps the GIL, faulthandler's own thread writes the next.
+            faulthandler.dump_traceback_later(2 * self._interval_s, file=fd)
+
+    @property
+    def _interval_s(self) -> float:
+        return min((self._timeout_s or 1) / 4, 5)
+
+    def _run(self, stop: threading.Event) -> None:
+        while not stop.wait(self._interval_s):
+            self.refresh()
+        if self._timeout_s is None:
+            with forks.ARMING:
+                forks.disarm()
+
+    def _write(self, fd: int) -> None:
+        threads = {each.ident: [each.native_id, each.name] for each in threading.enumerate()}
+        signs = {
+            "busy_threads": self._busy.since_last_look(),
+            "unrecorded": self.count_unrecorded(),
+            "is_exiting": work.is_exiting(),
+        }
+        os.ftruncate(fd, 0)
+        os.lseek(fd, 0, os.SEEK_SET)
+        os.write(fd, f"Threads {json.dumps(threads)}\nWork {json.dumps(signs)}\n".encode())
+        faulthandler.dump_traceback(fd)
+        os.write(fd, b"End\n")
 
 
-def _refresh(fd: int, interval_s: float) -> None:
-    with _ARMING:
-        _write(fd)
-        # If another thread keeps the GIL, faulthandler's own thread writes the next.
-        faulthandler.dump_traceback_later(2 * interval_s, file=fd)
+def _write_crashes_to(file: Descriptor) -> None:
+    Stacks._crash_file = file
+    faulthandler.enable(file.fileno())
 
 
-def _write(fd: int) -> None:
-    threads = {each.ident: [each.native_id, each.name] for each in threading.enumerate()}
-    os.ftruncate(fd, 0)
-    os.lseek(fd, 0, os.SEEK_SET)
-    os.write(fd, f"Threads {json.dumps(threads)}\n".encode())
-    faulthandler.dump_traceback(fd)
-    os.write(fd, b"End\n")
+def _write_termination_to(file: Descriptor) -> None:
+    Stacks._termination_file = file
+    faulthandler.register(signal.SIGTERM, file.fileno(), all_threads=False, chain=True)
 
 
-_ARMING = threading.Lock()
-
-
-def _before_fork() -> None:
-    """A child would wait for ever on faulthandler's thread, which it does not have."""
-    _ARMING.acquire()
-    if any(each.name == "collector-stacks" for each in threading.enumerate()):
-        faulthandler.cancel_dump_traceback_later()
-
-
-os.register_at_fork(
-    before=_before_fork, after_in_parent=_ARMING.release, after_in_child=_ARMING.release
-)
+def _is_caught(*numbers: int) -> bool:
+    """Whether any code, native code too, has a handler for one of these signals."""
+    mask = int(Path("/proc/self/status").read_text().partition("SigCgt:")[2].split()[0], 16)
+    return any(mask >> (number - 1) & 1 for number in numbers)

@@ -4,25 +4,33 @@ Python runs handlers only on the main thread. If one of ours took a Ctrl-C, a ma
 waiting for input would sleep on.
 """
 
-import contextlib
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+
+from collector.client.interrupts import Block
 
 # These come from a thread's own instructions: blocking one would only skip its handler.
 FATAL = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 _BLOCKED = signal.valid_signals() - {*FATAL, signal.SIGSYS, signal.SIGTRAP}
 
 
-@contextlib.contextmanager
-def signals_blocked() -> Iterator[None]:
+def block_signals() -> None:
+    """For the rest of the calling thread's life."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)
+
+
+class signals_blocked(Block):
     """A thread that starts in here has them blocked from its first instruction."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
-    try:
-        signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)  # may run a handler, which may raise
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def __init__(self) -> None:
+        self._before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+
+    def _begin(self) -> None:
+        block_signals()
+
+    def _end(self, error: BaseException | None) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._before)
 
 
 def start_thread(name: str, target: Callable[..., object], *arguments: object) -> threading.Thread:

@@ -8,17 +8,17 @@ position and the call that fills it.
 import threading
 import time
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, TypeVar
 
 import attrs
 import msgpack
 
-from collector.client.frame import pack_record
+from collector.client.frame import Frame, pack_record
 from collector.client.link import Link
 from collector.client.segment import PYTHON_LANE, Segment, private_memory
 from collector.client.warn import warn_once
 from collector.protocol import codec
-from collector.protocol.kinds import KINDS
+from collector.protocol.kinds import KINDS, MAX_NAME_CHARS, NONE
 from collector.protocol.memory import (
     ATTRIBUTES,
     COUNTER_WORDS,
@@ -32,9 +32,9 @@ from collector.protocol.memory import (
 from collector.protocol.packets import Label, Labels
 
 OnFull = Literal["drop", "block"]
+T = TypeVar("T")
 
 MAX_LABELS = 100_000  # the job and the service each keep them all
-MAX_NAME_CHARS = 4096
 MAX_ATTRIBUTE_BYTES = 16_384
 OVERFLOW_NAME = "<too many names>"
 BLOCK_WITHOUT_SERVICE_S = 30.0  # long enough for a restart
@@ -59,13 +59,14 @@ class Writer:
         # Byte offsets, with the lowest on top so that few pages are touched.
         self.free_slots = list(range(len(self.open) - RECORD_BYTES, -1, -RECORD_BYTES))
         self._labels: dict[tuple[str, ...], int] = {}
+        self._label_ids = 0  # that are taken; an interruption may leave one unused
         self._overflow = {kind: self.label(OVERFLOW_NAME, kind) for kind in KINDS}
 
     def _map(self, lane: Lane) -> None:
         self.spans, self.open, self.words = lane.spans, lane.open, lane.words
         self.open_stamps = lane.open[RECORD_BYTES - 8 :]  # by a slot's offset; a stamp is 0 or 1
         self.rings = lane.rings
-        self.guards = {region: Guard() for region in lane.rings}
+        self._locks = {region: threading.RLock() for region in lane.rings}
 
     def abandon(self, segment: Segment) -> None:
         """In a forked child: spans that were open at the fork end in memory that nobody reads."""
@@ -75,18 +76,36 @@ class Writer:
     def count(self, counter: str, amount: int = 1) -> None:
         self.words[_WORDS[counter]] += amount
 
-    def write_span(self, *fields: int) -> None:
-        """Adds a finished span, given as the fields of a record before its stamp."""
-        start, end, child, span_id, parent, step, who = fields
-        while True:
+    def alone(self, region: int, work: Callable[..., T], *arguments: object) -> T | None:
+        """Calls `work` as the only writer of a ring.
+
+        Returns None at once if this thread is that already: a signal handler has broken in.
+        """
+        lock = self._locks[region]
+        if lock._is_owned():  # type: ignore[attr-defined]
+            return None
+        with lock:
+            return work(*arguments)
+
+    def write_span(self, frame: Frame) -> None:
+        """Adds the record of a frame that has ended, or counts it as dropped. Only once."""
+        while (who := frame.who) != NONE:
             if (at := self.at) < self.limit:
+                frame.who = NONE
                 self.at = at + RECORD_BYTES
                 self.head = stamp = self.head + 1
-                pack_record(self.spans, at, start, end, child, span_id, parent, step, who, stamp)
+                pack_record(
+                    self.spans, at, frame.start_ns, frame.end_ns, frame.child_ns, frame.id,
+                    frame.parent.id, frame.step, who, stamp,
+                )  # fmt: skip
                 return
-            if not self._find_span_room() and not self.wait_if_blocking(self._find_span_room):
-                self.count("spans_dropped")
-                return
+            has_room = self._find_span_room()
+            try:
+                has_room = has_room or self.wait_if_blocking(self._find_span_room)
+            finally:
+                if not has_room:  # also after a Ctrl-C, which must not have to wait again
+                    frame.who = NONE
+                    self.words[_WORDS["spans_dropped"]] += 1
 
     def _find_span_room(self) -> bool:
         # No call in here, so no other thread writes a span in between.
@@ -101,28 +120,30 @@ class Writer:
         """The id of a label, which is sent if it is new. `details` follow `Label`'s fields."""
         key = (name, kind, *details)
         known = self._labels.get(key)
-        if known is not None:
-            return known
-        with self.guards[LABELS] as alone:
-            if key in self._labels:
-                return self._labels[key]
-            if alone and len(self._labels) < MAX_LABELS:
-                names = list(attrs.fields_dict(Label))[1:]
-                fields = {n: text[:MAX_NAME_CHARS] for n, text in zip(names, key, strict=False)}
-                number = len(self._labels) * self._geometry.lanes + PYTHON_LANE
-                frame = codec.encode(Labels(labels=(Label(id=number, **fields),)))
-                ring = self.rings[LABELS]
-                if ring.head + len(frame) <= ring.size and len(name) <= 16 * MAX_NAME_CHARS:
-                    ring.write(frame)
-                    self._labels[key] = number
-                    return number
-        if alone:
-            warn_once(
-                "names",
-                f"too many distinct span names; further ones are recorded as {OVERFLOW_NAME}. "
-                "Put what varies, such as a request id, in the span's attributes.",
-            )
-        return self._overflow[kind]
+        if known is None:
+            known = self.alone(LABELS, self._add_label, key)
+        return self._overflow[kind] if known is None else known
+
+    def _add_label(self, key: tuple[str, ...]) -> int | None:
+        if key in self._labels:
+            return self._labels[key]
+        if self._label_ids < MAX_LABELS and len(key[0]) <= 16 * MAX_NAME_CHARS:
+            names = list(attrs.fields_dict(Label))[1:]
+            fields = {n: text[:MAX_NAME_CHARS] for n, text in zip(names, key, strict=False)}
+            number = self._label_ids * self._geometry.lanes + PYTHON_LANE
+            frame = codec.encode(Labels(labels=(Label(id=number, **fields),)))
+            ring = self.rings[LABELS]
+            if ring.head + len(frame) <= ring.size:
+                self._label_ids += 1
+                ring.write(frame)
+                self._labels[key] = number
+                return number
+        warn_once(
+            "names",
+            f"too many distinct span names; further ones are recorded as {OVERFLOW_NAME}. "
+            "Put what varies, such as a request id, in the span's attributes.",
+        )
+        return None
 
     @property
     def label_count(self) -> int:
@@ -133,12 +154,15 @@ class Writer:
 
     def write_attributes(self, span_id: int, text: str) -> None:
         pair = msgpack.packb((span_id, text), unicode_errors="backslashreplace")
-        with self.guards[ATTRIBUTES] as alone:
-            if not (alone and len(pair) <= MAX_ATTRIBUTE_BYTES and self.write(ATTRIBUTES, pair)):
-                self.count("attributes_dropped")
+        if len(pair) > MAX_ATTRIBUTE_BYTES or not self.add(ATTRIBUTES, pair):
+            self.count("attributes_dropped")
+
+    def add(self, region: int, data: bytes) -> bool:
+        """Adds to a ring, and returns whether it could."""
+        return bool(self.alone(region, self.write, region, data))
 
     def write(self, region: int, *pieces: bytes | memoryview) -> bool:
-        """Adds the pieces to a ring, whole or not at all. The caller holds the ring's guard."""
+        """Adds the pieces to a ring, whole or not at all. To be called inside `alone`."""
         ring = self.rings[region]
         most = ring.size - sum(map(len, pieces))
         if ring.used > most and not self.wait_if_blocking(lambda: ring.used <= most):
@@ -168,20 +192,3 @@ class Writer:
         if lost_at is None:
             return True
         return self.link.was_connected and time.monotonic() - lost_at < BLOCK_WITHOUT_SERVICE_S
-
-
-class Guard:
-    """A lock that tells a thread when it has interrupted itself, as a signal handler can."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._depth = 0
-
-    def __enter__(self) -> bool:
-        self._lock.acquire()
-        self._depth += 1
-        return self._depth == 1
-
-    def __exit__(self, *_: object) -> None:
-        self._depth -= 1
-        self._lock.release()

@@ -19,6 +19,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -41,6 +42,7 @@ enum {
 /* Its fields are private. It lies in a page that a fork wipes. */
 typedef struct {
     int is_live, socket;
+    ino_t socket_inode;
     collector_lane lane, fault_lane; /* a signal may interrupt the holder of the first one's locks */
     void *memory;
     size_t memory_bytes;
@@ -78,8 +80,14 @@ static inline int64_t collector_now_ns(void) { return collector_clock_ns(CLOCK_M
 
 /* The connection */
 
+/* The program may have closed our descriptor, and opened a file of its own under that number. */
+static inline int collector_has_socket(const collector_client *c) {
+    struct stat file;
+    return !fstat(c->socket, &file) && S_ISSOCK(file.st_mode) && file.st_ino == c->socket_inode;
+}
+
 static inline int collector_send(collector_client *c, collector_frame *f) {
-    return collector_end_frame(f, 0) &&
+    return collector_end_frame(f, 0) && collector_has_socket(c) &&
            send(c->socket, f->data, f->size, MSG_NOSIGNAL | MSG_DONTWAIT) == (ssize_t)f->size;
 }
 
@@ -92,6 +100,7 @@ static inline void collector_signal(collector_client *c, const char *type) {
 static inline int collector_read(collector_client *c, void *to, size_t size, int timeout_ms) {
     for (size_t done = 0; done < size;) {
         struct pollfd wanted = {c->socket, POLLIN, 0};
+        if (!collector_has_socket(c)) return 0;
         const int ready = poll(&wanted, 1, done ? (int)COLLECTOR_FLUSH_MS : timeout_ms);
         if (ready < 0 && errno == EINTR) continue;
         const ssize_t count = ready > 0 ? recv(c->socket, (char *)to + done, size - done, 0) : 0;
@@ -156,7 +165,10 @@ static inline int collector_open_socket(const char *address) {
 static inline int collector_greet(collector_client *c, const char *run, const collector_geometry *g,
                                   int memory_fd) {
     static const char *const ranks[] = {"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"};
-    unsigned char buffer[6000];
+    unsigned char buffer[8000];
+    char invocation[1024] = "";
+    const char *const given = getenv("COLLECTOR_INVOCATION");
+    if (given) snprintf(invocation, sizeof invocation, "%s", given);
     char host[256] = "";
     long rank = 0;
     for (int i = 3; i >= 0; i--) {
@@ -164,11 +176,12 @@ static inline int collector_greet(collector_client *c, const char *run, const co
         if (text) rank = atol(text);
     }
     gethostname(host, sizeof host - 1);
-    collector_frame f = collector_start_frame(buffer, sizeof buffer, "hello", 8);
+    collector_frame f = collector_start_frame(buffer, sizeof buffer, "hello", 9);
     collector_put_signed(&f, "client", c->id);
     collector_put_text(&f, "run", run);
     collector_put_signed(&f, "pid", getpid());
     collector_put_text(&f, "host", host);
+    collector_put_text(&f, "invocation", invocation);
     collector_put_signed(&f, "rank", rank & 0x7fffffff);
     collector_put_text(&f, "command", program_invocation_short_name);
     collector_put_signed(&f, "epoch_offset_ns", collector_clock_ns(CLOCK_REALTIME) - collector_now_ns());
@@ -200,8 +213,17 @@ static inline int collector_greet(collector_client *c, const char *run, const co
 
 static inline void collector_release(collector_client *c) {
     if (c->memory && c->memory != MAP_FAILED) munmap(c->memory, c->memory_bytes);
-    if (c->socket >= 0) close(c->socket);
+    if (collector_has_socket(c)) close(c->socket);
     munmap(c, sizeof *c);
+}
+
+/* Whether the process's limits leave room for the memory. Past `ulimit -f`, a signal would end it. */
+static inline int collector_has_room(size_t bytes) {
+    struct rlimit most;
+    if (!getrlimit(RLIMIT_FSIZE, &most) && most.rlim_cur < bytes) return 0;
+    /* As much address space again is to stay free for the program. */
+    void *trial = mmap(NULL, 2 * bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return trial != MAP_FAILED && !munmap(trial, 2 * bytes);
 }
 
 /* With NULL, $COLLECTOR_ADDRESS or the user's service, and $COLLECTOR_RUN or a name of its own. */
@@ -216,8 +238,11 @@ static inline collector_client *collector_connect(const char *address, const cha
     snprintf(own_run, sizeof own_run, "%.60s-%ld-%ld", program_invocation_short_name,
              (long)time(NULL), (long)getpid());
     run = run ? run : getenv("COLLECTOR_RUN");
-    c->socket = collector_open_socket(address ? address : getenv("COLLECTOR_ADDRESS"));
     c->memory_bytes = g.lanes * collector_lane_bytes(&g);
+    address = address ? address : getenv("COLLECTOR_ADDRESS");
+    c->socket = collector_has_room(c->memory_bytes) ? collector_open_socket(address) : -1;
+    struct stat file;
+    if (!fstat(c->socket, &file)) c->socket_inode = file.st_ino;
     const int fd = c->socket < 0 ? -1 : memfd_create("collector", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     int is_ready = fd >= 0 && !ftruncate(fd, (off_t)c->memory_bytes) &&
                    !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) &&

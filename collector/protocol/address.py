@@ -100,6 +100,6 @@ class ShortPath:
 def _private_folder() -> str:
     # Not $TMPDIR: batch systems set it for each job, and the job must find the service.
     runtime = os.environ.get("XDG_RUNTIME_DIR")
-    if runtime and os.path.isdir(runtime):
+    if runtime and os.access(f"{runtime}/.", os.F_OK):  # `isdir` would swallow a job's TimeoutError
         return os.path.join(runtime, "collector")
     return f"/tmp/collector-{os.getuid()}"

@@ -44,15 +44,7 @@ class CaptureOptions:
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
         """Options from a config file, a command line or a packet. Raises InputError."""
-        values = {}
-        for key, value in given.items():
-            name = str(key).replace("-", "_")
-            if name not in _READERS:
-                known = (name.replace("_", "-") if "_" not in key else name for name in _READERS)
-                raise InputError(f"there is no capture option {key!r}. {suggest(key, known)}")
-            if value is not None:
-                values[name] = _READERS[name](name.replace("_", "-"), value)
-        return cls(**values)
+        return cls(**checked(given))
 
     def given(self) -> dict[str, Any]:
         """The options that differ from the defaults, as `parse` takes them."""
@@ -87,6 +79,25 @@ class CaptureOptions:
         return bool(name) and (
             name.startswith(prefixes) or any(each.search(name) for each in expressions)
         )
+
+
+def checked(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Just the options that were given, to be laid over others. Raises InputError.
+
+    Unlike `CaptureOptions.given`, it keeps one that was given at its default value.
+    """
+    values = {}
+    for key, value in given.items():
+        name = str(key).replace("-", "_")
+        if name not in _READERS:
+            known = (name.replace("_", "-") if "_" not in key else name for name in _READERS)
+            raise InputError(f"there is no capture option {key!r}. {suggest(key, known)}")
+        option = name.replace("_", "-")
+        if isinstance(value, int) and value.bit_length() > 64:  # it may be too long to print
+            raise InputError(f"{option} is over the limit of {_LARGEST:,}. Give a smaller number.")
+        if value is not None:
+            values[name] = _READERS[name](option, value)
+    return values
 
 
 @functools.lru_cache(maxsize=64)

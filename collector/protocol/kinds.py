@@ -2,6 +2,8 @@
 
 NONE = -1  # no step, no parent, no device (so: the host)
 
+MAX_NAME_CHARS = 4096
+
 HOST_KINDS = ("op", "api", "range", "module", "step")
 DEVICE_KINDS = ("kernel", "memcpy", "memset")
 KINDS = (*HOST_KINDS, *DEVICE_KINDS, "communication")

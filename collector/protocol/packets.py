@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from collector.protocol.dtypes import DTYPES, MAX_DIMENSIONS
 from collector.protocol.fields import Address, Count, Index, Number, Text
 from collector.protocol.fused import Core, Memory, QueuedTask, SubKernel
-from collector.protocol.kinds import KINDS, NONE
+from collector.protocol.kinds import NONE
 
 MAX_BATCH_SPANS = 65_536  # with every column present, a batch still fits one frame
 MAX_LABEL_ID = (1 << 20) - 1  # label ids index arrays in the service
@@ -77,6 +77,7 @@ class Hello(Packet):
     epoch_offset_ns: Annotated[int, Meta(ge=-(2**62), le=2**62)] = 0
     clock_offset_ns: Annotated[int, Meta(ge=-(2**62), le=2**62)] = 0  # a part of the above
     slurm_job: Text = ""
+    invocation: Text = ""  # $COLLECTOR_INVOCATION: which `collector run` started it
     imported: bool = False
     reconnect: bool = False
     acks: bool = False
@@ -107,7 +108,7 @@ class Label:
 
     id: Annotated[int, Meta(ge=0, le=MAX_LABEL_ID)]
     name: str
-    kind: str = attrs.field(default="range", validator=attrs.validators.in_(KINDS))
+    kind: str = "range"  # one of KINDS by the time that a node sees it
     op_type: str = ""
     engine: str = ""
     level: str = ""
@@ -218,7 +219,7 @@ class Tensor:
     """One tensor of a dump. Its data is little-endian, in C order."""
 
     name: Text
-    dtype: str = attrs.field(validator=attrs.validators.in_(DTYPES))
+    dtype: Text  # one of DTYPES by the time that a node sees it
     shape: Annotated[tuple[Count, ...], Meta(max_length=MAX_DIMENSIONS)]
 
     @property
@@ -391,7 +392,12 @@ class Wake(Packet):
 
 @attrs.frozen(kw_only=True)
 class Goodbye(Packet):
-    """The client has sent everything. Once it is stored, the service says the same and hangs up."""
+    """The client has sent everything. Once it is stored, the service says the same and hangs up.
+
+    A process that is `exiting` waits for neither, and is watched until it has ended.
+    """
+
+    exiting: bool = False
 
 
 @attrs.frozen(kw_only=True)

@@ -9,6 +9,7 @@ import sys
 import torch
 
 from collector.client import client
+from collector.client.callbacks import callback
 from collector.client.recorder import Recorder
 from collector.client.warn import warn_once
 from collector.protocol.packets import Note
@@ -80,7 +81,7 @@ def live_optimizers() -> list[object]:
 def _install() -> None:
     patches.install()
     atexit.register(detach)
-    os.register_at_fork(after_in_child=lambda: safely(_after_fork))
+    os.register_at_fork(after_in_child=callback(lambda: safely(_after_fork), repeats=False))
 
 
 def _after_fork() -> None:

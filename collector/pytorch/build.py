@@ -1,6 +1,5 @@
 """Compiles the observer against the job's own torch, once."""
 
-import contextlib
 import fcntl
 import hashlib
 import os
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from collector.client.interrupts import ignoring, let_through
 from collector.client.warn import warn_once
 from collector.errors import CollectorError
 
@@ -42,9 +42,10 @@ def observer_library() -> Path:
     try:
         return _cached(wanted / name, flags)
     except OSError as error:
+        let_through(error)
         problem = f"cannot write to the cache {wanted} ({error.strerror})"
     spare = Path(f"/tmp/collector-cache-{os.getuid()}")
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         spare.mkdir(mode=0o700, exist_ok=True)
         info = spare.lstat()
         # We load code from it, so no other user may be able to write there.
@@ -78,7 +79,7 @@ def _cached(library: Path, flags: list[str]) -> Path:
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
         with open(library.with_suffix(".lock"), "w") as lock:
-            with contextlib.suppress(OSError):  # without locks, ranks only repeat the work
+            with ignoring(OSError):  # without locks, ranks only repeat the work
                 fcntl.flock(lock, fcntl.LOCK_EX)
             if not library.exists():
                 _compile(library, flags)

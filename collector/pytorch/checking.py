@@ -1,9 +1,9 @@
 """Dumps a job's tensors and searches them for a NaN, at the level that the options ask for."""
 
-import contextlib
+import ctypes
 import json
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import torch
@@ -14,12 +14,12 @@ from collector.protocol.kinds import NONE
 from collector.protocol.operators import UNINITIALIZED
 from collector.pytorch import calls, replay
 from collector.pytorch.calls import Call, Tensors, copies, tensors_in
-from collector.pytorch.hooks import safely, untraced
+from collector.pytorch.hooks import Exits, safely, untraced
 from collector.pytorch.nan_search import DATA, MADE, NanSearch, bad_in
 from collector.pytorch.places import Place, Places
+from collector.pytorch.unseen import Unseen
 
 COMPILED = "compiled region"
-Finish = Callable[[Any], None]  # takes the call's result, or None if it raised
 
 
 class Observer(Protocol):
@@ -27,9 +27,9 @@ class Observer(Protocol):
 
     def is_clean(self, tensor: Any) -> bool: ...
 
-    def add_busy(self, change: int) -> None: ...
+    def busy_depth(self) -> ctypes.c_int32: ...
 
-    def add_in_graph(self, change: int) -> None: ...
+    def graph_depth(self) -> ctypes.c_int32: ...
 
 
 class TensorChecker:
@@ -76,24 +76,15 @@ class TensorChecker:
             wants |= calls.NOT_FINITE * self._searches | calls.DUMPS * (options.dump is not None)
         return wants and wants | calls.VIEWS * bool(options.kernel_name)
 
-    @contextlib.contextmanager
-    def _unseen(self) -> Iterator[None]:
-        """Our own operators reach neither the observer, nor autograd, nor the job's modes."""
+    def _unseen(self) -> Unseen:
+        """For every block that looks at tensors, and so may end the search."""
         was_over = self._search.is_over
-        self._observer.add_busy(1)
-        try:
-            with (
-                torch.no_grad(),
-                torch._C.DisableTorchFunction(),
-                torch._C._DisableTorchDispatch(),
-                torch._C._DisableFuncTorch(),
-                torch._C._DisableAutocast(),
-            ):
-                yield
-        finally:
-            self._observer.add_busy(-1)
+
+        def afterwards() -> None:
             if self._search.is_over != was_over:
                 self._observer.update()
+
+        return Unseen(self._observer.busy_depth(), afterwards)
 
     def _are_clean(self, values: Iterable[Any]) -> bool:
         """A quick look that spares most steps the careful one."""
@@ -122,7 +113,9 @@ class TensorChecker:
         fields |= {"role": role, "module": place.module, "node": place.node, "arguments": arguments}
         send_dump(self._recorder, call.name, call.named(), **fields)
 
-    def enter_module(self, module: Any, path: str, arguments: Any, is_outermost: bool) -> Finish:
+    def enter_module(
+        self, exits: Exits, module: Any, path: str, arguments: Any, is_outermost: bool
+    ) -> None:
         """`arguments` are the positional ones, and then a dictionary of the keywords."""
         options, modules = self._recorder.options, self.places.thread.modules
         outside, call, is_dumped = self.places.here(), None, False
@@ -139,11 +132,13 @@ class TensorChecker:
                     )
                 if self._searches and not is_outermost:
                     self._blame_caller(given, outside)
-        modules.append(path)
-        place = outside._replace(module=path)
+        place, depth = outside._replace(module=path), len(modules)
 
-        def finish(result: Any) -> None:
-            modules.pop()
+        def finish() -> None:
+            if len(modules) <= depth:
+                return  # it was interrupted, and no dump is to be made twice
+            del modules[depth:]
+            result = exits.result
             if call is None and (
                 not (is_outermost and self._searches) or self._are_clean([result])
             ):
@@ -160,7 +155,8 @@ class TensorChecker:
                 if is_outermost and self._searches:
                     self._search.require_finite(outputs, "model's output", place, only_nan=True)
 
-        return finish
+        exits.append(finish)
+        modules.append(path)
 
     def _blame_caller(self, given: Tensors, place: Place) -> None:
         """At module level, what is bad with no origin was made by the caller's own code."""
@@ -236,27 +232,31 @@ class TensorChecker:
             with self._unseen():
                 self._search.evidence = replay.random_state()
 
-    def enter_graph(self, inputs: list[Any]) -> Finish | None:
+    def enter_graph(self, exits: Exits, inputs: list[Any]) -> None:
         """A compiled graph is one call. It may reuse its inputs' memory, so they are copied."""
         options = self._recorder.options
         if options.level != "op":
-            return None
+            return
         place = self.places.here()
         with self._unseen():
             given = tensors_in(list(inputs))
             call = Call(COMPILED, copies(given), originals=given)
-        self._observer.add_in_graph(1)
+        depth = self._observer.graph_depth()
+        depth_before = depth.value
 
-        def finish(result: Any) -> None:
-            self._observer.add_in_graph(-1)
+        def finish() -> None:
+            if depth.value == depth_before:
+                return  # it was interrupted, and no dump is to be made twice
+            depth.value = depth_before
             with self._unseen():
-                call.outputs = tensors_in(result)
+                call.outputs = tensors_in(exits.result)
                 if options.dump is not None and options.matches(COMPILED):
                     self._dump(call, "op", place)
                 if self._searches:  # it also returns what it saves for backward, masks and all
                     self._search.examine(call, place, is_certain=False)
 
-        return finish
+        exits.append(finish)
+        depth.value += 1
 
     def before_backward(self, roots: Any) -> None:
         if self._recorder.options.dump is None and self._are_clean(roots):
@@ -269,13 +269,13 @@ class TensorChecker:
             if self._searches and not self._search.is_scaling:
                 self._search.require_finite(loss, "loss", place)
 
-    def before_scaling(self, loss: Any) -> Finish:
+    def before_scaling(self, exits: Exits, loss: Any) -> None:
         search, place = self._search, self.places.here()
         if self._searches:
             with self._unseen():
                 search.require_finite(tensors_in(loss), "loss", place)
+        exits.append(lambda: setattr(search, "in_scaler", False))
         search.is_scaling = search.in_scaler = True
-        return lambda _: setattr(search, "in_scaler", False)
 
     def before_update(self, optimizer: Any, scaler: Any = None) -> None:
         """With a `scaler`, the update was skipped. That is healthy until the scale is below 1."""

@@ -13,9 +13,11 @@ import torch
 
 from collector.client import identity
 from collector.client.batches import send_spans
+from collector.client.interrupts import complete, ignoring, let_through
 from collector.client.recorder import Recorder
 from collector.protocol.kinds import DEVICE_KINDS, NONE
 from collector.protocol.packets import Note
+from collector.pytorch import kineto_events
 from collector.pytorch.accelerator import accelerator_in_use
 from collector.pytorch.hooks import safely
 
@@ -39,7 +41,7 @@ class DeviceWindows:
         self._start_ns = 0
         self._due_ns = monotonic_ns() - int(ALLOWANCE_NS / COST_SHARE)
         self._has_failed = False
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         recorder.steps.on_begin.append(lambda: safely(self.open))
         recorder.steps.on_end.append(lambda: self._profile and safely(self.close))
 
@@ -65,27 +67,34 @@ class DeviceWindows:
             self.close()
 
     def open(self) -> None:
-        recorder = self._recorder
         if self._profile is not None or not self._is_wanted():
             return
         device = (accelerator_in_use() or [None])[0]
         if device == "npu":
             self._give_up("Ascend's kernels cannot be collected live. Import torch_npu's trace.")
-        elif _can_switch(device) and self._lock.acquire(blocking=False):
-            os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else it writes to the job's stderr
+        elif _can_switch(device):
+            with self._lock:
+                if self._profile is None and not self.is_busy:
+                    self._start(device)
+
+    def _start(self, device: str | None) -> None:
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else it writes to the job's stderr
+        was_profiling = torch.autograd._profiler_enabled()
+        try:
             self.is_busy = True
-            try:
-                profile = torch.autograd.profiler.profile(
-                    use_device=device, use_kineto=True, record_shapes=True
-                )
-                self._profile = profile.__enter__()
-                self._owner, self._step = threading.get_ident(), recorder.step
-                self._start_ns = monotonic_ns()
-            except Exception as error:
-                self._give_up(f"device kernels are not collected: Kineto failed ({error!r:.200}).")
-                self._lock.release()
-            finally:
-                self.is_busy = False
+            profile = torch.autograd.profiler.profile(
+                use_device=device, use_kineto=True, record_shapes=True
+            )
+            profile.__enter__()
+            self._owner, self._step = threading.get_ident(), self._recorder.step
+            self._start_ns = monotonic_ns()
+            self._profile = profile
+        except BaseException as error:
+            if not was_profiling:
+                complete(_stop_kineto)
+            self._fail(error)
+        finally:
+            self.is_busy = False
 
     def close(self) -> None:
         profile, recorder = self._profile, self._recorder
@@ -93,19 +102,18 @@ class DeviceWindows:
             return
         if not _can_switch(profile.use_device):
             return
-        from collector.pytorch.kineto_events import device_tasks
-
-        self._profile, self.is_busy, ending_ns = None, True, monotonic_ns()
+        ending_ns = monotonic_ns()
         try:
+            self._profile, self.is_busy = None, True
             profile.__exit__(None, None, None)  # waits for the device
             events, offset = profile.kineto_results.events(), identity.epoch_offset_ns()
-            tasks = device_tasks(events, recorder, self._step, offset)
-        except Exception as error:
-            self._give_up(f"device kernels are not collected: Kineto failed ({error!r:.200}).")
+            tasks = kineto_events.device_tasks(events, recorder, self._step, offset)
+        except BaseException as error:
+            complete(_stop_kineto)
+            self._fail(error)
             return
         finally:
             self.is_busy = False
-            self._lock.release()
         end_ns = ending_ns
         if tasks is not None:
             send_spans(recorder, tasks)
@@ -132,9 +140,21 @@ class DeviceWindows:
         is_asked_for = options.steps or options.num_steps or options.launch_count
         return bool(is_asked_for or monotonic_ns() >= self._due_ns) and bool(accelerator_in_use())
 
+    def _fail(self, error: BaseException) -> None:
+        let_through(error)
+        self._give_up(f"device kernels are not collected: Kineto failed ({error!r:.200}).")
+
     def _give_up(self, text: str) -> None:
         self._has_failed = True
         self._recorder.send(Note(text=text))
+
+
+def _stop_kineto() -> None:
+    """For a window whose start or end was cut short. What it held is not handed over."""
+    with ignoring(RuntimeError):
+        if torch.autograd._profiler_enabled():
+            torch.autograd._disable_profiler()
+    torch.autograd.profiler._run_on_profiler_stop()
 
 
 def _can_switch(device: str | None) -> bool:

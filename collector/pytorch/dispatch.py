@@ -1,13 +1,13 @@
 """The fallback for the C++ observer: a dispatch mode. It sees one thread's outermost operators."""
 
-import contextlib
-from time import monotonic_ns
+import ctypes
 from typing import Any, ClassVar
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from collector.client.frame import Frame
+from collector.client.frame import Frame, new_frame
+from collector.client.interrupts import complete, ignoring
 from collector.client.recorder import Recorder
 from collector.protocol.operators import OVERWRITING
 from collector.pytorch import calls
@@ -38,7 +38,8 @@ class DispatchObserver:
         self.recorder = recorder
         self.has_shed_shapes = self.has_failed_check = False
         self.listener: Listener | None = None
-        self._in_graph = 0
+        self._in_graph = ctypes.c_int32()
+        self._unrecorded = 0
         self._mode = _Mode()
         self._ranges: list[tuple[object, Frame]] = []
 
@@ -61,11 +62,14 @@ class DispatchObserver:
     def is_clean(self, tensor: Any) -> bool:
         return False
 
-    def add_busy(self, change: int) -> None:
-        pass  # the listener turns dispatch modes off for its own work
+    def busy_depth(self) -> ctypes.c_int32:
+        return ctypes.c_int32()  # unread: the listener turns dispatch modes off for its own work
 
-    def add_in_graph(self, change: int) -> None:
-        self._in_graph += change
+    def graph_depth(self) -> ctypes.c_int32:
+        return self._in_graph
+
+    def count_unrecorded(self) -> int:
+        return self._unrecorded
 
     def new_id(self) -> int:
         self.recorder.last_id = number = self.recorder.last_id + 1
@@ -77,19 +81,20 @@ class DispatchObserver:
     def call(self, operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         recorder, name = self.recorder, operator._schema.name
         if name == "profiler::_record_function_exit":
-            self._end_range(arguments[0])
+            complete(self._end_range, arguments[0])
         if name.startswith("profiler::") or not recorder.gate.admits(recorder.step):
+            self._unrecorded += not name.startswith("profiler::")
             result = operator(*arguments, **options)
-            is_range = name.startswith("profiler::_record_function_enter")
-            if is_range and (frame := recorder.begin(arguments[0], "range")):
-                self._ranges.append((result, frame))
+            if name.startswith("profiler::_record_function_enter"):
+                self._begin_range(result, arguments[0])
             return result
         self.has_shed_shapes |= recorder.writer.label_count >= MAX_SHAPED_LABELS
         details = () if self.has_shed_shapes else ("", "", "", "", *_describe(arguments))
         attributes = _collective(name, arguments) if name.startswith("c10d::") else None
-        frame = recorder.begin(name, "op", attributes, details=details)
+        frame = new_frame(recorder)
         try:
-            wants = 0 if self.listener is None or self._in_graph else self.listener.wants
+            recorder.begin(frame, name, "op", attributes, details=details)
+            wants = 0 if self.listener is None or self._in_graph.value else self.listener.wants
             if recorder.scope().captured is False:
                 wants &= ~calls.DUMPS
             if self.listener is None or not wants & (
@@ -98,16 +103,25 @@ class DispatchObserver:
                 return operator(*arguments, **options)
             return _checked(self.listener, wants, operator, arguments, options)
         except BaseException as error:
-            recorder.note_raised(error)
+            complete(recorder.end, frame, error)
             raise
         finally:
-            if frame is not None:
-                recorder.end(frame, monotonic_ns())
+            complete(recorder.end, frame)
+
+    def _begin_range(self, handle: object, name: str) -> None:
+        frame = new_frame(self.recorder)
+        try:
+            self.recorder.begin(frame, name, "range")
+        except BaseException:
+            complete(self.recorder.end, frame)
+            raise
+        self._ranges += [(handle, frame)]
 
     def _end_range(self, handle: Any) -> None:
         for at in reversed(range(len(self._ranges))):
             if hash(self._ranges[at][0]) == hash(handle):  # a new wrapper of the same object
-                self.recorder.end(self._ranges.pop(at)[1], monotonic_ns())
+                self.recorder.end(self._ranges[at][1])
+                del self._ranges[at]
                 return
 
 
@@ -202,7 +216,7 @@ def _size_bytes(value: Any) -> int:
 
 def _collective(name: str, arguments: tuple[Any, ...]) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    with contextlib.suppress(StopIteration, RuntimeError, AttributeError):
+    with ignoring(StopIteration, RuntimeError, AttributeError):
         boxed = next(each for each in arguments if isinstance(each, torch.ScriptObject))
         group = torch.distributed.ProcessGroup.unbox(boxed)
         size_bytes = 0 if "barrier" in name else max(map(_size_bytes, arguments))

@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 from torch.nn import Module
 
+from collector.client.callbacks import callback
+
 # Attributes by which DDP, FSDP, torch.compile and checkpointing hold the model that they wrap.
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _PARALLEL = ("DistributedDataParallel", "DataParallel")
@@ -55,7 +57,7 @@ class ModuleNames:
     def _key(self, module: Module) -> int:
         key = id(module)
         if key not in self._watched:
-            self._watched[key] = weakref.ref(module, lambda _: self._forget(key))
+            self._watched[key] = weakref.ref(module, callback(lambda _: self._forget(key)))
         return key
 
     def _forget(self, key: int) -> None:

@@ -4,17 +4,16 @@ Module hooks would break compiled graphs, or turn off fast paths and pickling.
 """
 
 import functools
-import sys
 import threading
 from collections.abc import Callable
-from time import monotonic_ns
 from typing import Any, Protocol
 
 import torch
 
+from collector.client.frame import new_frame
 from collector.client.recorder import Recorder
 from collector.pytorch.checking import TensorChecker
-from collector.pytorch.hooks import Leave, safely, untraced, wrapped
+from collector.pytorch.hooks import Exits, safely, untraced, wrapped
 from collector.pytorch.module_names import ModuleNames
 from collector.pytorch.native import NativeObserver
 
@@ -55,33 +54,27 @@ class ModuleSpans:
             _begin = _never if self._checker.follows_modules else self._native.begin_module
             _end = self._native.end_module
 
-    def enter(self, module: Any, arguments: tuple[Any, ...]) -> Leave:
+    def enter(self, exits: Exits, module: Any, arguments: tuple[Any, ...]) -> None:
         """For an outermost module, and for one that native code does not know."""
         recorder, is_outermost = self._recorder, not self._thread.in_module
         if is_outermost:
             self._listener.before_call()
+            exits.append(self._leave_outermost)
             self._set_inside(True)
-        frame, finish = None, None
-        if recorder.gate.admits(recorder.step):
-            path = NAMES.of(module)
-            if self._native is not None and not is_outermost:
-                self._native.name_module(module, path)
-            frame = recorder.begin(path, "module", details=(type(module).__name__,))
-            if self._checker.follows_modules or (is_outermost and self._checker.is_on):
-                finish = safely(self._checker.enter_module, module, path, arguments, is_outermost)
+        if not recorder.gate.admits(recorder.step):
+            return
+        path = NAMES.of(module)
+        if self._native is not None and not is_outermost:
+            self._native.name_module(module, path)
+        frame = new_frame(recorder)
+        exits.append(lambda: recorder.end(frame, exits.error))
+        recorder.begin(frame, path, "module", details=(type(module).__name__,))
+        if self._checker.follows_modules or (is_outermost and self._checker.is_on):
+            safely(self._checker.enter_module, exits, module, path, arguments, is_outermost)
 
-        def leave(result: object) -> None:
-            if result is None:
-                _note_raised(sys.exc_info()[1])
-            if finish is not None:
-                safely(finish, result)
-            if frame is not None:
-                recorder.end(frame, monotonic_ns())
-            if is_outermost:
-                self._set_inside(False)
-                self._listener.after_call()
-
-        return leave
+    def _leave_outermost(self) -> None:
+        self._set_inside(False)
+        self._listener.after_call()
 
     def _set_inside(self, is_inside: bool) -> None:
         self._thread.in_module = is_inside
@@ -90,33 +83,39 @@ class ModuleSpans:
 
 
 @untraced
-def _note_raised(error: BaseException | None) -> None:
-    if _spans is not None and error is not None:
-        _spans._recorder.note_raised(error)
+def _note_raised(error: BaseException) -> None:
+    if _spans is not None:
+        safely(_spans._recorder.note_raised, error)
 
 
 def patch() -> None:
     original = torch.nn.Module.__call__
 
-    def enter(given: tuple[Any, ...], keywords: dict[str, Any]) -> Leave | None:
-        return None if _spans is None else _spans.enter(given[0], (*given[1:], keywords))
+    def enter(exits: Exits, given: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        if _spans is not None:
+            _spans.enter(exits, given[0], (*given[1:], keywords))
 
     in_python = wrapped(original, enter)
     is_traced = torch.compiler.is_dynamo_compiling
 
     @functools.wraps(original)
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_traced() or _spans is None:
+        if is_traced():
             return original(self, *args, **kwargs)
-        if not _begin(self):
-            return in_python(self, *args, **kwargs)
+        may_be_open = _spans is not None  # until `_begin` has answered, which a handler may prevent
         try:
-            return original(self, *args, **kwargs)
+            may_be_open = may_be_open and _begin(self)
+            if may_be_open or _spans is None:
+                return original(self, *args, **kwargs)
+            return in_python(self, *args, **kwargs)
         except BaseException as error:
-            _note_raised(error)
-            raise
+            error.__traceback__ = error.__traceback__.tb_next  # type: ignore[union-attr]
+            if may_be_open:
+                _note_raised(error)
+            raise  # which does not add this frame again
         finally:
-            _end(self)
+            if may_be_open:
+                _end(self)
 
     torch.nn.Module.__call__ = untraced(call, with_callees=False)
     NAMES.on_change = NativeObserver.forget_module

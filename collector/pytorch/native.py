@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import attrs
 
+from collector.client.callbacks import callback
 from collector.client.frame import Frame, Scope
 from collector.client.recorder import Recorder
 from collector.client.rule import LaunchRule
@@ -31,8 +32,9 @@ _SIGNATURES: dict[str, list[Any]] = {  # the result, and then the arguments
     "install": [None, c_void_p],
     "new_sink": [c_void_p, c_void_p, c_void_p, c_uint32, c_int64],
     "use": [None, c_void_p, c_uint32],
-    "add_busy": [None, c_void_p, ctypes.c_int32],
-    "add_in_graph": [None, c_void_p, ctypes.c_int32],
+    "busy": [ctypes.POINTER(ctypes.c_int32), c_void_p],
+    "in_graph": [ctypes.POINTER(ctypes.c_int32), c_void_p],
+    "count_unrecorded": [c_int64],
     "wrap": [ctypes.py_object, c_void_p],
     "has_failed_check": [c_bool, c_void_p],
     "retire": [c_bool, c_void_p],
@@ -41,7 +43,7 @@ _SIGNATURES: dict[str, list[Any]] = {  # the result, and then the arguments
     "decide": [c_bool, c_void_p, c_bool],
     "finish": [c_bool, c_void_p],
     "enclosing": [c_int64, c_void_p],
-    "push": [c_int64, c_void_p, c_bool, c_int64, c_uint32],
+    "push": [c_int64, c_void_p, c_int64, c_bool, c_int64, c_uint32],
     "pop": [c_int64, c_void_p, c_int64, c_int64],
     "module_function": [c_void_p, c_bool],
     "name_module": [None, c_void_p, c_void_p, c_char_p, c_char_p, c_bool],
@@ -104,8 +106,17 @@ class NativeObserver:
             wants = self.listener.wants if self.listener and is_on else 0
             use = self._sink if (kinds or wants) and is_on else None, wants
             if NativeObserver.active is self and use != self._in_use:
+                self._in_use = None  # unknown, should an interruption come between
                 self._library.use(*use)
                 self._in_use = use
+
+    def count_unrecorded(self) -> int:
+        """Goes up while operators run unrecorded. They are counted from now to the next update."""
+        with self._lock:
+            if NativeObserver.active is not self:
+                return 0
+            self._in_use = None
+            return int(self._library.count_unrecorded())
 
     def new_rule(self, options: CaptureOptions) -> LaunchRule:
         pointer = self._library.new_rule(
@@ -128,10 +139,10 @@ class NativeObserver:
         frame.id, frame.scope = (packed >> 3) - 1, _SCOPES[packed & 7]
         return frame
 
-    def push(self, kept_id: int | None, scope: Scope) -> int:
+    def push(self, token: int, kept_id: int | None, scope: Scope) -> int:
         bits = scope.in_range + (0 if scope.captured is None else 2 + 4 * scope.captured)
-        token: int = self._library.push(self._sink, kept_id is None, kept_id or 0, bits)
-        return token
+        span_id: int = self._library.push(self._sink, token, kept_id is None, kept_id or 0, bits)
+        return span_id
 
     def pop(self, token: int, duration_ns: int) -> int:
         child_ns: int = self._library.pop(self._sink, token, duration_ns)
@@ -152,13 +163,13 @@ class NativeObserver:
     def set_in_module(self, is_inside: bool) -> None:
         self._library.set_in_module(self._sink, is_inside)
 
-    def add_busy(self, change: int) -> None:
+    def busy_depth(self) -> ctypes.c_int32:
         """While it is above zero, this thread's operators are the collector's own."""
-        self._library.add_busy(self._sink, change)
+        return self._library.busy(self._sink).contents  # type: ignore[no-any-return]
 
-    def add_in_graph(self, change: int) -> None:
+    def graph_depth(self) -> ctypes.c_int32:
         """While it is above zero, they are a compiled graph's: timed, but not checked."""
-        self._library.add_in_graph(self._sink, change)
+        return self._library.in_graph(self._sink).contents  # type: ignore[no-any-return]
 
     @property
     def has_failed_check(self) -> bool:
@@ -247,12 +258,13 @@ def _overwrites(name: bytes) -> bool:
     return bool(OVERWRITING.match(name.decode(errors="replace")))
 
 
+_TAKE_CALL = ctypes.CFUNCTYPE(None, c_char_p, c_uint32, ctypes.POINTER(_Entry), ctypes.c_size_t)
 _CALLBACKS = (
-    ctypes.CFUNCTYPE(c_uint32, c_char_p)(_judge),
-    ctypes.CFUNCTYPE(None)(_reach_launch_count),
-    ctypes.CFUNCTYPE(None, c_char_p, c_int64)(_note_forward),
-    ctypes.CFUNCTYPE(None, c_char_p, c_uint32, ctypes.POINTER(_Entry), ctypes.c_size_t)(_take_call),
-    ctypes.CFUNCTYPE(c_bool, c_char_p)(_overwrites),
+    ctypes.CFUNCTYPE(c_uint32, c_char_p)(untraced(callback(_judge))),
+    ctypes.CFUNCTYPE(None)(untraced(callback(_reach_launch_count))),
+    ctypes.CFUNCTYPE(None, c_char_p, c_int64)(untraced(callback(_note_forward))),
+    _TAKE_CALL(untraced(callback(_take_call, repeats=False))),
+    ctypes.CFUNCTYPE(c_bool, c_char_p)(untraced(callback(_overwrites))),
 )
 
 

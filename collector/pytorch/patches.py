@@ -12,26 +12,28 @@ from typing import Any
 
 import torch
 
+from collector.client.callbacks import callback
 from collector.client.compiled import use_python
 from collector.client.identity import RANK_VARIABLE
+from collector.client.interrupts import always_starts, complete
 from collector.client.span import Span, Step
+from collector.protocol.facts import DATA_WORKER, GARBAGE_COLLECTION, ROLE
 from collector.pytorch import modules
 from collector.pytorch.boot._collector_imports import when_imported
-from collector.pytorch.hooks import Leave, outside_graphs, safely, untraced, wrapped
+from collector.pytorch.hooks import Exits, outside_graphs, safely, untraced, wrapped
 from collector.pytorch.tracker import Tracker
 
 tracker: Tracker | None = None
 
 
-def _hook(owner: object, name: str, enter: Callable[..., Leave | None], arguments: int = 0) -> None:
-    """`enter` gets the tracker and the first few arguments."""
+def _hook(owner: object, name: str, hook: Callable[..., object], arguments: int = 0) -> None:
+    """`hook` gets the tracker, the call's exits and its first few arguments."""
 
-    def enter_tracker(given: tuple[Any, ...], keywords: dict[str, Any]) -> Leave | None:
-        return (
-            None if tracker is None else enter(tracker, *(*given, *keywords.values())[:arguments])
-        )
+    def with_tracker(exits: Exits, given: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        if tracker is not None:
+            hook(tracker, exits, *(*given, *keywords.values())[:arguments])
 
-    setattr(owner, name, wrapped(getattr(owner, name), enter_tracker))
+    setattr(owner, name, wrapped(getattr(owner, name), with_tracker))
 
 
 @functools.cache
@@ -52,20 +54,20 @@ def _modules() -> None:
         if child is not None:
             safely(modules.NAMES.adopt, parent, child)
 
-    hook = outside_graphs(adopt, lambda *_: None)
+    hook = outside_graphs(adopt)
     torch.nn.modules.module.register_module_module_registration_hook(hook)
 
 
 def _optimizers() -> None:
-    def construct(tracker: Tracker, optimizer: object) -> Leave:
-        def leave(_: object) -> None:
-            tracker.add_optimizer(optimizer)
-            watch_optimizer(optimizer)
+    def construct(tracker: Tracker, exits: Exits, optimizer: object) -> None:
+        exits.append(lambda: tracker.add_optimizer(optimizer))
+        exits.append(lambda: watch_optimizer(optimizer))
 
-        return leave
+    def decide_on_update(tracker: Tracker, exits: Exits, scaler: object, optimizer: object) -> None:
+        tracker.update(exits, optimizer, scaler)
 
     _hook(torch.optim.Optimizer, "__init__", construct, 1)
-    _hook(torch.amp.GradScaler, "_maybe_opt_step", lambda tracker, s, o: tracker.update(o, s), 2)
+    _hook(torch.amp.GradScaler, "_maybe_opt_step", decide_on_update, 2)
     _hook(torch.amp.GradScaler, "scale", Tracker.scale, 2)
 
 
@@ -81,41 +83,60 @@ def _waits() -> None:
     _hook(torch.utils.data.DataLoader, "__iter__", Tracker.data)
     _hook(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", Tracker.batch)
 
-    def serve_data(tracker: Tracker) -> None:
+    def serve_data(tracker: Tracker, _: Exits) -> None:
         tracker.recorder.become_helper()
-        tracker.recorder.add_row("facts", name="role", value="data worker")
+        tracker.recorder.add_row("facts", name=ROLE, value=DATA_WORKER)
+
+    def handle_crashes(tracker: Tracker, exits: Exits) -> None:
+        """Torch's handlers would replace the one that writes a crashed worker's stack."""
+        exits.append(tracker.recorder.stacks.step_aside())
 
     _hook(torch.utils.data._utils.worker, "_worker_loop", serve_data)
+    _hook(torch.utils.data._utils.signal_handling, "_set_worker_signal_handlers", handle_crashes)
 
-    @untraced
     def on_collection(phase: str, _: object) -> None:
+        if tracker is not None and phase == "start":
+            safely(functools.partial(tracker.begin, is_leaf=True), GARBAGE_COLLECTION)
+        elif tracker is not None:
+            safely(tracker.end, GARBAGE_COLLECTION)
+
+    gc.callbacks.append(untraced(callback(on_collection)))
+    when_imported("torch._dynamo.callback", lambda module: safely(_time_compilation, module))
+
+
+def _time_compilation(module: Any) -> None:
+    # `torch.compiler.reset` would clear callbacks that were registered.
+    handler = module.CompilationCallbackHandler
+    on_start, on_end = handler.run_start_callbacks, handler.run_end_callbacks
+
+    def end_span() -> None:
         if tracker is not None:
-            begin = functools.partial(tracker.begin, is_leaf=True)
-            safely(begin if phase == "start" else tracker.end, "garbage collection")
+            safely(tracker.end, "torch.compile")
 
-    gc.callbacks.append(on_collection)
+    def start(*arguments: Any) -> None:
+        try:
+            if tracker is not None:
+                safely(tracker.begin, "torch.compile")
+            on_start(*arguments)
+        except BaseException:
+            complete(end_span)
+            raise
 
-    def time_compilation(module: Any) -> None:
-        # `torch.compiler.reset` would clear callbacks that were registered.
-        handler = module.CompilationCallbackHandler
-        for name, method in (("run_start_callbacks", "begin"), ("run_end_callbacks", "end")):
-            original = getattr(handler, name)
+    @always_starts
+    def end(*arguments: Any) -> None:
+        try:
+            complete(end_span)
+        finally:
+            on_end(*arguments)
 
-            def run(*arguments: Any, original: Any = original, method: str = method) -> None:
-                if tracker is not None:
-                    safely(getattr(tracker, method), "torch.compile")
-                original(*arguments)
-
-            setattr(handler, name, untraced(run))
-
-    when_imported("torch._dynamo.callback", lambda module: safely(time_compilation, module))
+    handler.run_start_callbacks, handler.run_end_callbacks = untraced(start), untraced(end)
 
 
 def _ranks() -> None:
-    def join(tracker: Tracker, group: Any) -> Leave:
+    def join(tracker: Tracker, exits: Exits, group: Any) -> None:
+        exits.append(tracker.observer.update)  # there are collectives to check then
         if group is not None and group.rank() >= 0:
             learn_rank(tracker, group.rank())
-        return lambda _: tracker.observer.update()  # there are collectives to check now
 
     if torch.distributed.is_available():
         _hook(torch.distributed.distributed_c10d, "_update_default_pg", join, 1)
@@ -131,12 +152,12 @@ def learn_rank(tracker: Tracker, rank: int) -> None:
 def _profilers() -> None:
     """Kineto serves one profiler at a time, and the job's own comes first."""
 
-    def step_aside(tracker: Tracker) -> None:
+    def step_aside(tracker: Tracker, _: Exits) -> None:
         if not tracker.windows.is_busy:
             tracker.windows.job_profiles = True
             tracker.windows.close()
 
-    def come_back(tracker: Tracker) -> None:
+    def come_back(tracker: Tracker, _: Exits) -> None:
         tracker.windows.job_profiles = False
 
     profiler = torch.autograd.profiler
@@ -149,5 +170,6 @@ def _own_spans() -> None:
     """The job's `collector.span` must not break a compiled graph either."""
     use_python()
     for cls in (Span, Step):
-        cls.__enter__ = outside_graphs(cls.__enter__, lambda self: self)  # type: ignore[method-assign]
-        cls.__exit__ = outside_graphs(cls.__exit__, lambda *_: None)  # type: ignore[method-assign]
+        # Dynamo traces this attribute instead of the method, which needs no wrapper then.
+        untraced(cls.__enter__)._torchdynamo_inline = lambda self: self  # type: ignore[union-attr]
+        untraced(cls.__exit__)._torchdynamo_inline = lambda *_: None  # type: ignore[union-attr]

@@ -10,8 +10,12 @@ from collections.abc import Iterable
 from time import monotonic_ns
 from typing import Protocol
 
+import attrs
+
+from collector.client.frame import Frame, new_frame
+from collector.client.interrupts import complete
 from collector.client.recorder import Recorder
-from collector.protocol.kinds import DECIDED, NONE
+from collector.protocol.kinds import DECIDED
 from collector.protocol.memory import FLAG_SHIFT
 
 
@@ -56,44 +60,59 @@ class StepFinder:
         self.cycle = Cycle(optimizers)
         self._recorder = recorder
         self._clock = clock
-        self._number = NONE
+        self._step: _FoundStep | None = None
         self._lock = threading.RLock()
 
     @property
     def is_waiting(self) -> bool:
-        return self._number == NONE and bool(self.cycle) and not self._recorder.steps.are_marked
+        return self._step is None and bool(self.cycle) and not self._recorder.steps.are_marked
 
     def notice_work(self) -> None:
         """The first step starts with the first sign of training after an optimizer is made."""
         if self.is_waiting:
             with self._lock:
-                if self._number == NONE:
-                    self._begin(None, monotonic_ns(), self._clock.outermost_ns())
+                if self._step is None:
+                    complete(self._begin, self._next_step(0))
 
     def notice_update(self, optimizers: list[object]) -> None:
         with self._lock:
-            completed = max(map(self.cycle.step, optimizers))
-            if completed and self._number != NONE and not self._recorder.steps.are_marked:
-                now, busy_ns = monotonic_ns(), self._clock.outermost_ns()
-                self._end(now, busy_ns)
-                self._begin(self._number + completed, now, busy_ns)
+            completed, ended = max(map(self.cycle.step, optimizers), default=0), self._step
+            if completed and ended is not None and not self._recorder.steps.are_marked:
+                following = self._next_step(ended.frame.step + completed)
+                self._prepare_record(ended, following)
+                complete(self._replace, ended, following)
 
-    def _begin(self, number: int | None, now: int, busy_ns: int) -> None:
-        self._start_ns, self._busy_ns = now, busy_ns
-        self._number = self._recorder.steps.enter(number, marked=False)
-        self._was_admitted = self._recorder.gate.admits(self._number)
+    def _next_step(self, number: int) -> "_FoundStep":
+        frame = new_frame(self._recorder)
+        frame.start_ns, frame.step = monotonic_ns(), number
+        return _FoundStep(frame, self._clock.outermost_ns())
 
-    def _end(self, now: int, busy_ns: int) -> None:
-        recorder, writer = self._recorder, self._recorder.writer
-        if self._was_admitted and recorder.gate.admits(self._number):
-            who = (
-                threading.get_native_id() << 32
-                | DECIDED << FLAG_SHIFT
-                | writer.label("step", "step")
-            )
-            child_ns = max(0, busy_ns - self._busy_ns)
-            span_id = self._clock.new_id()
-            writer.write_span(self._start_ns, now, child_ns, span_id, NONE, self._number, who)
+    def _prepare_record(self, ended: "_FoundStep", following: "_FoundStep") -> None:
+        recorder, frame = self._recorder, ended.frame
+        if ended.was_admitted and recorder.gate.admits(frame.step):
+            frame.id, frame.end_ns = self._clock.new_id(), following.frame.start_ns
+            frame.child_ns = max(0, following.busy_ns - ended.busy_ns)
+            label = recorder.writer.label("step", "step")
+            frame.who = threading.get_native_id() << 32 | DECIDED << FLAG_SHIFT | label
         else:
-            writer.count("spans_filtered")
-        recorder.steps.leave(self._number, is_followed=True)
+            recorder.writer.count("spans_filtered")
+
+    def _replace(self, ended: "_FoundStep", following: "_FoundStep") -> None:
+        self._recorder.writer.write_span(ended.frame)
+        self._recorder.steps.leave(ended.frame, is_followed=True)
+        self._begin(following)
+
+    def _begin(self, step: "_FoundStep") -> None:
+        recorder, frame = self._recorder, step.frame
+        recorder.steps.enter(frame, frame.step, marked=False)
+        step.was_admitted = recorder.gate.admits(frame.step)
+        self._step = step
+
+
+@attrs.define
+class _FoundStep:
+    """A step that is under way. `busy_ns` is the clock's `outermost_ns` at its start."""
+
+    frame: Frame
+    busy_ns: int
+    was_admitted: bool = False

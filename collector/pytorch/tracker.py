@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from time import monotonic_ns
 from typing import Any
 
-from collector.client.frame import Frame
+from collector.client.frame import Frame, new_frame
 from collector.client.recorder import Recorder
 from collector.protocol.kinds import NONE
 from collector.protocol.packets import Note
 from collector.pytorch.checking import TensorChecker
 from collector.pytorch.device_windows import DeviceWindows
 from collector.pytorch.dispatch import DispatchObserver
-from collector.pytorch.hooks import Leave, safely
+from collector.pytorch.hooks import Exits, safely
 from collector.pytorch.memory import MemorySampler
 from collector.pytorch.modules import ModuleSpans
 from collector.pytorch.native import NativeObserver
@@ -28,7 +28,7 @@ class _Thread(threading.local):
 
 
 class Tracker:
-    """`patches.py` calls its methods. Each returns what to call when torch's function returns."""
+    """`patches.py` calls its methods. Those that take `exits` are hooks, as `hooks.py` has them."""
 
     def __init__(
         self,
@@ -49,6 +49,7 @@ class Tracker:
         self._modules = ModuleSpans(recorder, observer, self, self.checker)
         self._is_active = False
         recorder.on_change.append(self._switch_modules)
+        recorder.stacks.count_unrecorded = observer.count_unrecorded
         recorder.add_row("facts", name="hook", value=observer.name)
 
     def close(self) -> None:
@@ -92,77 +93,73 @@ class Tracker:
         self.windows.after_call()
         self._switch_modules()
 
-    def backward(self, roots: object) -> Leave | None:
+    def backward(self, exits: Exits, roots: object) -> None:
         self.steps.notice_work()
         if self.checker.is_on:
             safely(self.checker.before_backward, roots)
-        end_span = self.range("backward")
+        exits.append(lambda: self._mark("backward_end"))
+        self._range(exits, "backward")
 
-        def leave(result: object) -> None:
-            if end_span is not None:
-                end_span(result)
-            self._mark("backward_end")
+    def batch(self, exits: Exits) -> None:
+        if self.checker.is_on:
+            exits.append(lambda: self.checker.take_batch(exits.result))
 
-        return leave
+    def graph(self, exits: Exits, _: object, inputs: list[Any]) -> None:
+        if self.checker.is_on:
+            self.checker.enter_graph(exits, inputs)
 
-    def batch(self) -> Leave | None:
-        return self.checker.take_batch if self.checker.is_on else None
+    def scale(self, exits: Exits, scaler: Any, loss: object) -> None:
+        if self.checker.is_on and scaler.is_enabled():
+            self.checker.before_scaling(exits, loss)
 
-    def graph(self, _: object, inputs: list[Any]) -> Leave | None:
-        return self.checker.enter_graph(inputs) if self.checker.is_on else None
-
-    def scale(self, scaler: Any, loss: object) -> Leave | None:
-        return (
-            self.checker.before_scaling(loss)
-            if self.checker.is_on and scaler.is_enabled()
-            else None
-        )
-
-    def data(self) -> Leave | None:
+    def data(self, exits: Exits) -> None:
         self.steps.notice_work()
-        return self.range("DataLoader.__iter__")
+        self._range(exits, "DataLoader.__iter__")
 
-    def range(self, name: str) -> Leave | None:
+    def _range(self, exits: Exits, name: str) -> None:
         recorder = self.recorder
-        frame = recorder.begin(name, "range") if recorder.gate.admits(recorder.step) else None
-        return None if frame is None else lambda _: self._end(frame)
+        if recorder.gate.admits(recorder.step):
+            frame = new_frame(recorder)
+            exits.append(lambda: recorder.end(frame, exits.error))
+            recorder.begin(frame, name, "range")
 
     def begin(self, name: str, *, is_leaf: bool = False) -> None:
+        """Opens a span that another callback will `end`."""
         recorder = self.recorder
-        if recorder.gate.admits(recorder.step) and (
-            frame := recorder.begin(name, "range", is_leaf=is_leaf)
-        ):
-            self._thread.spans[name] = frame
+        self.end(name)
+        if recorder.gate.admits(recorder.step):
+            frame = self._thread.spans[name] = new_frame(recorder)
+            recorder.begin(frame, name, "range", is_leaf=is_leaf)
 
     def end(self, name: str) -> None:
-        if frame := self._thread.spans.pop(name, None):
-            self._end(frame)
+        if frame := self._thread.spans.get(name):
+            self.recorder.end(frame)
+            del self._thread.spans[name]
 
-    def update(self, optimizer: object, scaler: object = None) -> Leave | None:
+    def update(self, exits: Exits, optimizer: object, scaler: object = None) -> None:
         """An optimizer steps, or a scaler decides whether it does. Only the outermost counts."""
         thread = self._thread
+
+        def after_update() -> None:
+            optimizers, was_skipped = thread.optimizers, thread.in_update and not thread.has_stepped
+            thread.optimizers, thread.in_update, thread.has_stepped = [], False, False
+            try:
+                if was_skipped and self.checker.is_on:
+                    safely(self.checker.before_update, optimizer, scaler)
+            finally:
+                self.steps.notice_update(optimizers)
+
+        if is_outermost := not thread.in_update:
+            exits.append(after_update)
+            thread.in_update = True
         if not any(each is optimizer for each in thread.optimizers):
             thread.optimizers.append(optimizer)
         if scaler is None and not thread.has_stepped:
             thread.has_stepped = True
             if self.checker.is_on:
                 safely(self.checker.before_update, optimizer)
-        if thread.in_update:
-            return None
-        thread.in_update = True
-        self.steps.notice_work()
-
-        def leave(_: object) -> None:
-            if not thread.has_stepped and self.checker.is_on:
-                safely(self.checker.before_update, optimizer, scaler)
-            optimizers, thread.optimizers = thread.optimizers, []
-            thread.in_update = thread.has_stepped = False
-            self.steps.notice_update(optimizers)
-
-        return leave
-
-    def _end(self, frame: Frame) -> None:
-        self.recorder.end(frame, monotonic_ns())
+        if is_outermost:
+            self.steps.notice_work()
 
     def _mark(self, name: str) -> None:
         step = self.recorder.step

@@ -58,9 +58,12 @@ def _attach(_: object) -> None:
         if found is not None and not _is_ours(found):
             problem = "the job has a module of its own named `collector`. Rename it."
         else:
-            from collector.pytorch.attach import attach_to_job
+            from collector.client.loading import load
 
-            attach_to_job()
+            if load():  # else it has said why not
+                from collector.pytorch.attach import attach_to_job
+
+                attach_to_job()
             return
     except ImportError as error:
         install = shlex.join([sys.executable, "-m", "pip", "install", _home().get("install", "")])
@@ -68,5 +71,7 @@ def _attach(_: object) -> None:
         if sys.version_info < (3, 11):  # noqa: UP036
             problem = f"{sys.executable} is older than Python 3.11. Run the job with a newer one."
     except Exception as error:
+        if interrupts := sys.modules.get("collector.client.interrupts"):
+            interrupts.let_through(error)
         problem = f"attaching failed with {error!r}."
     sys.stderr.write(f"collector: PyTorch's operators are not recorded: {problem}\n")

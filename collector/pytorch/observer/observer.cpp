@@ -76,6 +76,7 @@ void* begin_module(void*, void* module) {
 }
 
 void* end_module(void*, void* module) {
+    if (!own_thread) return python.boolean(false);
     auto& modules = own_thread->modules;
     for (size_t at = modules.size(); at--;) {
         if (modules[at].first == module) {
@@ -109,6 +110,19 @@ at::CallbackHandle callback(bool checks) {
 
 at::CallbackHandle enabled = 0;
 
+void enable_only(at::CallbackHandle wanted) {
+    if (wanted == enabled) return;
+    if (enabled) at::disableCallback(enabled);
+    if ((enabled = wanted)) at::reenableCallback(wanted);
+}
+
+std::atomic<int64_t> unrecorded{0};
+
+std::unique_ptr<at::ObserverContext> only_count(const at::RecordFunction&) {
+    unrecorded.fetch_add(1, relaxed);
+    return nullptr;
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -130,10 +144,17 @@ Sink* collector_new_sink(void* memory, const collector_geometry* geometry, uint3
 void collector_use(Sink* sink, uint32_t wants) {
     if (sink) sink->wants = wants;
     current = sink;
-    const at::CallbackHandle wanted = sink ? callback(wants) : 0;
-    if (wanted == enabled) return;
-    if (enabled) at::disableCallback(enabled);
-    if ((enabled = wanted)) at::reenableCallback(wanted);
+    enable_only(sink ? callback(wants) : 0);
+}
+
+// With no sink in use, operators are counted from now until the next `collector_use`.
+int64_t collector_count_unrecorded() {
+    if (!current.load()) {
+        static const at::CallbackHandle counting = at::addGlobalCallback(
+            at::RecordFunctionCallback(only_count).scopes({at::RecordScope::FUNCTION}));
+        enable_only(counting);
+    }
+    return unrecorded.load(relaxed);
 }
 
 // For a sink that is not in use. Returns whether its memory may be unmapped.
@@ -164,11 +185,10 @@ int64_t collector_enclosing(Sink* sink) {
     return frame && !frame->is_python ? (frame->id + 1) << 3 | frame->scope : -1;
 }
 
-int64_t collector_push(Sink* sink, bool is_kept, int64_t ancestor, uint32_t scope) {
-    const int64_t token = this_thread(sink).new_id();
-    const int64_t id = is_kept ? token : ancestor;
+int64_t collector_push(Sink* sink, int64_t token, bool is_kept, int64_t ancestor, uint32_t scope) {
+    const int64_t id = is_kept ? this_thread(sink).new_id() : ancestor;
     this_thread(sink).stack.push({token, id, 0, current_task(), scope, true, false});
-    return token;
+    return id;
 }
 
 int64_t collector_pop(Sink* sink, int64_t token, int64_t duration_ns) {
@@ -202,9 +222,9 @@ int64_t collector_new_id(Sink* sink) { return this_thread(sink).new_id(); }
 
 int64_t collector_outermost_ns(Sink* sink) { return this_thread(sink).stack.outermost_ns; }
 
-void collector_add_busy(Sink* sink, int32_t change) { this_thread(sink).busy += change; }
+int32_t* collector_busy(Sink* sink) { return &this_thread(sink).busy; }
 
-void collector_add_in_graph(Sink* sink, int32_t change) { this_thread(sink).in_graph += change; }
+int32_t* collector_in_graph(Sink* sink) { return &this_thread(sink).in_graph; }
 
 _object* collector_wrap(const at::Tensor* tensor) { return THPVariable_Wrap(tensor->variable_data()); }
 
