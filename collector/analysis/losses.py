@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from collector.analysis import coverage
+from collector.analysis import coverage, launches
 from collector.analysis.dataset import Dataset
 from collector.protocol.packets import Counts
 from collector.store.schema import ClientRecord
@@ -17,7 +17,9 @@ def counts(clients: Sequence[ClientRecord], what: str) -> Counts:
 
 
 def warnings(dataset: Dataset) -> list[str]:
-    """Ask after reading the data: a damaged file is found only when it is read."""
+    """It checks every file. Ask after reading the data, which may find more in an old run."""
+    for folder in dataset.folders:
+        folder.check()
     clients, found = dataset.clients, []
     for what in ("spans", "dumps"):
         if (sums := counts(clients, what)).dropped:
@@ -46,6 +48,7 @@ def warnings(dataset: Dataset) -> list[str]:
             + f" and removed {dumps:,} dumps" * bool(dumps)
             + ". Those spans count only in the statistics by name, and only for the whole run."
         )
+    found += launches.caveats(dataset)
     found += coverage.caveats(dataset)
     found += dataset.table("warnings")["text"].to_pylist()
     found += [problem for folder in dataset.folders for problem in folder.problems]

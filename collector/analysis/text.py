@@ -86,6 +86,8 @@ def overview_text(view: Overview, warnings: Sequence[str], width: int = DEFAULT_
     parts = [counted(facts["ranks"], "rank")] * (facts["ranks"] > 1)
     if facts["processes"] > facts["ranks"]:
         parts.append(counted(facts["processes"], "process"))
+    if (facts["launches"] or 0) > 1:
+        parts.append(f"{facts['launches']:,} launches")
     parts += [counted(facts["steps"], "step")] * bool(facts["steps"])
     for what in ("span", "dump"):
         sums = facts[f"{what}s"]

@@ -20,11 +20,15 @@ class History:
     def has_folded(self, segment: int) -> bool:
         return segment <= self.through and segment not in self.kept
 
+    @property
+    def name(self) -> str:
+        return f"history-{self.generation}"
+
     def path(self, part: Path, table: str) -> Path:
-        return part / layout.TABLES / table / f"history-{self.generation}.parquet"
+        return part / layout.TABLES / table / f"{self.name}.parquet"
 
     def files(self, part: Path) -> dict[str, Path]:
-        found = part.glob(f"{layout.TABLES}/*/history-{self.generation}.parquet")
+        found = part.glob(f"{layout.TABLES}/*/{self.name}.parquet")
         return {path.parent.name: path for path in found}
 
 

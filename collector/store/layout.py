@@ -1,5 +1,6 @@
 """Where things are in a run folder, and how names become file names."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -14,6 +15,7 @@ from collector.errors import InputError
 FORMAT = 1
 MANIFEST = "manifest.json"
 PARTS = "parts"
+JOURNAL = "journal"
 
 # Inside a part.
 PART_INFO = "part.json"
@@ -23,6 +25,10 @@ TABLES = "tables"
 FILES = "files"
 PARTIAL = "partial"
 HISTORY = "history.json"
+CHECKSUMS = "checksums"
+TORN, DAMAGED = ".torn", ".damaged"  # the end of a log that could not be read, and other pieces
+
+PART_STATES = ("open", "closed", "recovered")
 
 _MAX_NAME_BYTES = 120  # file systems allow 255, and callers add a number and an ending
 
@@ -42,13 +48,15 @@ def _escaped(match: re.Match[str]) -> str:
     return quoted if quoted != match[0] else f"%{ord(match[0]):02X}"
 
 
-def create_run(folder: Path, name: str, slurm_job: str | None = None) -> None:
-    """Makes `folder` a run, unless it is one already."""
+def create_run(
+    folder: Path, name: str, slurm_job: str | None = None, *, over_remains: bool = False
+) -> None:
+    """Makes `folder` a run, unless it is one already. `over_remains`: of one that was deleted."""
     if (folder / MANIFEST).exists():
         read_manifest(folder)
         return
     folder.mkdir(parents=True, exist_ok=True)
-    if any(not each.name.startswith(MANIFEST) for each in folder.iterdir()):
+    if not over_remains and any(not each.name.startswith(MANIFEST) for each in folder.iterdir()):
         if (folder / MANIFEST).exists():
             return  # another service has just made it
         raise InputError(f"{folder} holds other files and is not a run. Choose another name.")
@@ -89,14 +97,36 @@ def _not_a_run(folder: Path) -> str:
 
 
 def part_folders(run: Path) -> list[Path]:
-    return sorted(info.parent for info in run.glob(f"{PARTS}/*/{PART_INFO}"))
+    """Also those that have data and have lost their `part.json`, but none that is being made."""
+    return sorted(part for part in run.glob(f"{PARTS}/*") if _is_part(part))
+
+
+def _is_part(folder: Path) -> bool:
+    data = (path for pattern in (f"{LOG}/*", f"{TABLES}/*/*") for path in folder.glob(pattern))
+    return (folder / PART_INFO).exists() or any(path.stat().st_size for path in data)
+
+
+def owning_run(path: Path) -> Path | None:
+    """The run of whose own files `path` is one, or would be. It follows links."""
+    path = path.resolve()
+    for own in (path, *path.parents):
+        if own.name in (MANIFEST, PARTS, JOURNAL) and _has_manifest(own.parent):
+            return own.parent
+    return None
+
+
+def _has_manifest(folder: Path) -> bool:
+    """Other tools have a file of that name too."""
+    with contextlib.suppress(InputError):
+        return bool(read_manifest(folder))
+    return any(folder.glob(f"{PARTS}/*/{PART_INFO}"))
 
 
 def part_info(part: Path) -> dict[str, Any]:
-    """Empty if it is damaged."""
+    """Empty if it is missing or damaged."""
     try:
         return dict(json.loads((part / PART_INFO).read_bytes()))
-    except (ValueError, TypeError, RecursionError):
+    except (FileNotFoundError, ValueError, TypeError, RecursionError):
         return {}
 
 
@@ -111,6 +141,10 @@ def log_path(part: Path, segment: int) -> Path:
 
 def table_path(part: Path, table: str, segment: int) -> Path:
     return part / TABLES / table / f"{segment:08}.parquet"
+
+
+def checksums_path(part: Path, segment_name: str) -> Path:
+    return part / CHECKSUMS / f"{segment_name}.json"
 
 
 def write_json(path: Path, value: dict[str, Any]) -> None:

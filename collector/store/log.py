@@ -5,6 +5,8 @@ from. So after a crash the counters match the rows exactly.
 """
 
 import collections
+import itertools
+import re
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +24,8 @@ Rows = tuple[str, pa.RecordBatch]
 # The length of the rest, its xxh3-64, and the length of its msgpack part.
 _HEADER = struct.Struct("<QQQ")
 _MAX_PIECES = 256  # a quiet job's records are tiny, and each costs kilobytes until it is merged
+_INDEX_START = re.compile(rb"\x82\xa6tables")  # how each record's msgpack part begins
+_MAX_SKIPPED_RECORDS = 64  # in a row; what follows so many is taken for a torn end
 _ALIGNMENT = 8  # Arrow reads its buffers in place
 
 
@@ -55,38 +59,30 @@ def _serialize(batch: pa.RecordBatch) -> pa.Buffer:
 
 @attrs.frozen
 class Contents:
-    """The whole records at the start of a log file."""
+    """The whole records of a log file. The last of them ends at `valid_bytes`."""
 
     tables: dict[str, pa.Table]
     valid_bytes: int
+    skipped: list[range]  # damaged bytes before that
+
+
+@attrs.frozen
+class _Record:
+    place: range
+    rows: list[tuple[str, pa.Table]]
+    client: dict[str, Any] | None
 
 
 def decode(data: pa.Buffer) -> Contents:
-    """Reads up to the first record that is torn or fails its checksum."""
-    view = memoryview(data).cast("B")
+    """Reads every record that is whole and passes its checksum."""
     found: dict[str, list[pa.Table]] = {}
     clients: dict[int, dict[str, Any]] = {}
     counts: collections.Counter[str] = collections.Counter()
-    at = 0
-    while at + _HEADER.size <= len(view):
-        length, checksum, index_length = _HEADER.unpack_from(view, at)
-        start = at + _HEADER.size
-        body = view[start : start + length]
-        if len(body) < length or xxhash.xxh3_64_intdigest(body) != checksum:
-            break
-        try:
-            rows, client = _record(data.slice(start, length), index_length)
-        except (
-            ValueError,
-            TypeError,
-            LookupError,
-            OverflowError,
-            OSError,
-            msgpack.UnpackException,
-            msgspec.ValidationError,
-        ):
-            break
-        at = start + length
+    at, skipped = 0, []
+    while (record := _record_at(data, at) or _record_after(data, at)) is not None:
+        if record.place.start > at:
+            skipped.append(range(at, record.place.start))
+        at, rows, client = record.place.stop, record.rows, record.client
         for name, table in rows:
             pieces = found.setdefault(name, [])
             pieces.append(table)
@@ -98,7 +94,38 @@ def decode(data: pa.Buffer) -> Contents:
     tables = {name: _joined(name, pieces) for name, pieces in found.items()}
     if clients:
         tables["clients"] = pa.Table.from_pylist(list(clients.values()), SCHEMAS["clients"])
-    return Contents(tables, at)
+    return Contents(tables, at, skipped)
+
+
+def _record_at(data: pa.Buffer, at: int) -> _Record | None:
+    view, start = memoryview(data).cast("B"), at + _HEADER.size
+    if start > len(view):
+        return None
+    length, checksum, index_length = _HEADER.unpack_from(view, at)
+    body = view[start : start + length]
+    if len(body) < length or xxhash.xxh3_64_intdigest(body) != checksum:
+        return None
+    try:
+        return _Record(range(at, start + length), *_record(data.slice(start, length), index_length))
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        OverflowError,
+        OSError,
+        msgpack.UnpackException,
+        msgspec.ValidationError,
+    ):
+        return None
+
+
+def _record_after(data: pa.Buffer, at: int) -> _Record | None:
+    """The next whole record behind one that is not."""
+    starts = _INDEX_START.finditer(memoryview(data).cast("B"), at + _HEADER.size + 1)
+    for start in itertools.islice(starts, _MAX_SKIPPED_RECORDS):
+        if (record := _record_at(data, start.start() - _HEADER.size)) is not None:
+            return record
+    return None
 
 
 def _record(

@@ -4,6 +4,7 @@ One thread calls `commit`, `rotate` and `create_file`. `seal`, `sync` and `close
 run on others.
 """
 
+import collections
 import contextlib
 import fcntl
 import itertools
@@ -18,7 +19,7 @@ from typing import Any, TypeAlias
 
 import pyarrow as pa
 
-from collector.store import layout, log, seal
+from collector.store import journal, layout, log, seal
 from collector.store.budget import Budget, StoreLimits
 from collector.store.files import NoRoomError, PendingFile
 from collector.store.retention import Retention
@@ -29,6 +30,7 @@ MAX_OWED_BYTES = 16 << 20
 BALLAST_BYTES = 256 << 10  # given up on a full disk, for the last counters
 SEGMENTS_A_WINDOW = 8  # of a flight recorder, at least
 _BLOCK_BYTES = 4096  # the least that a file or a folder takes
+_DELETED = "the run's folder was deleted."
 _MAX_PIECES = 512  # of one writev
 
 _log = logging.getLogger("collector")
@@ -62,7 +64,10 @@ class Part:
                 os.urandom(min(BALLAST_BYTES, self.budget.reserve_bytes // 8))
             )
             info = {"host": os.uname().nodename, "started_ns": time.time_ns(), "state": "open"}
-            layout.write_json(self.folder / layout.PART_INFO, info | {"owner": owner})
+            layout.write_json(
+                self.folder / layout.PART_INFO, info | {"owner": owner, "checksums": 1}
+            )
+            journal.note_part(self.folder)
             for folder in (self.folder.parent, run):
                 layout.sync_path(folder)
             undo.pop_all()
@@ -73,6 +78,8 @@ class Part:
         self._schemas: dict[str, pa.Schema] = dict(SCHEMAS)
         self._owed: list[log.Rows] = []
         self._owed_bytes = 0
+        self._lost_rows: collections.Counter[str] = collections.Counter()  # by table
+        self._was_deleted = self._is_closed = False
         self._file_numbers = itertools.count()
         self._unsynced: set[Path] = set()
         self._state_lock = threading.Lock()  # for the budget's count and `_unsynced`
@@ -110,10 +117,30 @@ class Part:
         if self._owed_bytes < MAX_OWED_BYTES:
             self._owed.append((table, batch))
             self._owed_bytes += batch.get_total_buffer_size()
+        else:
+            self._lost_rows[table] += len(batch)
 
     @property
     def owes(self) -> bool:
-        return bool(self._owed)
+        return bool(self._owed or self._lost_rows)
+
+    @property
+    def is_deleted(self) -> bool:
+        """Whether somebody has removed its folder. Writes to its open log would still succeed."""
+        if not self._was_deleted and not self._is_closed:
+            with contextlib.suppress(OSError):
+                self._was_deleted = not os.fstat(self._lock).st_nlink and not self._has_info()
+        return self._was_deleted
+
+    def _has_info(self) -> bool:
+        return (self.folder / layout.PART_INFO).exists()
+
+    def _loss_warnings(self) -> list[log.Rows]:
+        texts = [
+            f"{count:,} rows of the table {table!r} were dropped: there was no room for them."
+            for table, count in self._lost_rows.items()
+        ]
+        return [("warnings", self.batch("warnings", {"text": texts}))] if texts else []
 
     def commit(
         self, rows: Sequence[log.Rows], client: ClientRecord | None, *, force: bool = False
@@ -122,7 +149,10 @@ class Part:
 
         A record with no rows but those owed may use the reserve; with `force`, it passes the limit.
         """
-        pieces = log.encode([*self._owed, *rows], client.row() if client else None)
+        if self.is_deleted:
+            raise NoRoomError(_DELETED)
+        owed = [*self._owed, *self._loss_warnings()]
+        pieces = log.encode([*owed, *rows], client.row() if client else None)
         size = sum(map(len, pieces))
         try:
             if not force and (refusal := self.budget.refusal(size, essential=not rows)):
@@ -142,6 +172,7 @@ class Part:
             raise NoRoomError(f"the log could not be written: {error.strerror}.") from None
         self._log_bytes += size
         self._owed, self._owed_bytes = [], 0
+        self._lost_rows.clear()
         self._add_bytes(size)
 
     def save_later(self, client: ClientRecord) -> None:
@@ -198,10 +229,9 @@ class Part:
         try:
             with contextlib.suppress(OSError):
                 self._ballast.unlink()
-            self.save_records()
-            with contextlib.suppress(NoRoomError):
-                if self._owed:
-                    self.commit([], None, force=True)
+            if self.is_deleted:
+                return
+            self._settle_debts()
             if self._is_temporary:
                 seal.set_state(self.folder, "closed")
             else:
@@ -209,11 +239,25 @@ class Part:
                 self._retention.sweep()
                 seal.finish(self.folder, "closed")
         finally:
+            self._is_closed = True
             os.close(self._log)
             # Explicitly: a child that the embedding application forked holds the descriptor too.
             with contextlib.suppress(OSError):
                 fcntl.flock(self._lock, fcntl.LOCK_UN)
             os.close(self._lock)
+
+    def _settle_debts(self) -> None:
+        """Writes the rows that are owed, or else their count, and the clients' last counters."""
+        try:
+            if self.owes:
+                self.commit([], None, force=True)
+        except NoRoomError:
+            for table, batch in self._owed:
+                self._lost_rows[table] += len(batch)
+            self._owed = []
+            with contextlib.suppress(NoRoomError):
+                self.commit([], None, force=True)
+        self.save_records()
 
     def create_file(self, names: Sequence[str], size_bytes: int) -> PendingFile:
         """Reserves room for a file under the part's files. Raises NoRoomError or OSError."""
@@ -233,7 +277,7 @@ class Part:
     def _reserve(self, names: Sequence[str], size_bytes: int) -> Path:
         if isinstance(names, str) or not names:
             raise ValueError("give the path as a list of names")
-        if refusal := self.budget.refusal(size_bytes):
+        if refusal := _DELETED if self.is_deleted else self.budget.refusal(size_bytes):
             raise NoRoomError(refusal)
         self._add_bytes(size_bytes)
         return self.folder.joinpath(layout.FILES, *map(layout.safe_name, names))

@@ -58,6 +58,7 @@ def delete(run: OwnRun, owner: str) -> bool:
         return False
     trash = (run.folder / layout.PARTS).rename(run.folder.with_name(_TRASH + os.urandom(8).hex()))
     (run.folder / layout.MANIFEST).unlink()
+    shutil.rmtree(run.folder / layout.JOURNAL, ignore_errors=True)
     shutil.rmtree(trash)
     with contextlib.suppress(OSError):
         run.folder.rmdir()

@@ -3,24 +3,15 @@
 from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 
-import attrs
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from collector.protocol.capture import Intervals
-from collector.store import layout, log, seal
-from collector.store.history import History, read_history
+from collector.store import journal, layout
+from collector.store.history import History
 from collector.store.schema import SCHEMAS, ClientRecord, conform
-
-
-@attrs.define
-class _Segment:
-    part: int
-    is_live: bool
-    files: dict[str, Path] = attrs.field(factory=dict)
-    tables: dict[str, pa.Table] = attrs.field(factory=dict)
-    clients: frozenset[int] = frozenset()  # those with rows in it; empty if that is unknown
+from collector.store.segments import PartContents, Segment
 
 
 class RunFolder:
@@ -32,55 +23,49 @@ class RunFolder:
         self.problems: list[str] = []
         self.part_states: list[str] = []
         self.histories: list[History] = []  # of a flight recorder's parts
-        self._segments: list[_Segment] = []
-        for part in layout.part_folders(path):
-            self._add_part(part)
+        self.abandoned: set[int] = set()  # clients whose service was killed while they were there
+        self._segments: list[Segment] = []
+        noted, parts = journal.noted_parts(path), layout.part_folders(path)
+        for index, part in enumerate(parts):
+            contents = PartContents(part, index, self._note)
+            self.part_states.append(contents.state)
+            self.histories += [contents.history] if contents.history.generation else []
+            self._segments += contents.segments
+        for part in sorted({*noted} - {*parts}):
+            self._note(f"{part} is missing, with all that its service stored.")
         self.clients = self._newest_records()
 
-    def _add_part(self, part: Path) -> None:
-        state = seal.part_state(part)
-        index = len(self.part_states)
-        self.part_states.append(state)
-        is_live = state == "live"
-        segments: dict[int, _Segment] = {}
-        history = self._read_history(part)
-        if history.generation:
-            self.histories.append(history)
-            segments[-1] = _Segment(index, is_live, files=history.files(part.absolute()))
-        # Logs first: one that vanishes meanwhile has been sealed, and is then found below.
-        logs = layout.numbered(part, f"{layout.LOG}/*.log")
-        for number, path in logs:
-            try:
-                data = seal.read_log(path)
-            except FileNotFoundError:
-                continue
-            contents = log.decode(data)
-            segments[number] = _Segment(index, is_live, tables=contents.tables)
-            if not is_live:
-                self._note_torn(path, len(data) - contents.valid_bytes)
-        from_logs = set(segments)
-        for number, path in layout.numbered(part, f"{layout.TABLES}/*/*.parquet"):
-            is_newer = is_live and logs and number > logs[-1][0]
-            if not (number in from_logs or is_newer or history.has_folded(number)):
-                segment = segments.setdefault(number, _Segment(index, is_live))
-                segment.files[path.parent.name] = path.absolute()
-        for number, path in layout.numbered(part, f"{layout.LOG}/*.torn"):
-            if number not in from_logs:
-                self._note_torn(path, path.stat().st_size)
-        self._segments += [segments[number] for number in sorted(segments)]
+    @property
+    def has_checksums(self) -> bool:
+        """False for a run of the first release, whose sealed files cannot be checked."""
+        return all(each.sealed is not None or not each.files for each in self._segments)
 
-    def _read_history(self, part: Path) -> History:
-        try:
-            return read_history(part)
-        except ValueError:
-            self._note(f"{part / layout.HISTORY} is damaged, so the folded spans are missing.")
-            return History()
+    def check(self) -> None:
+        """Adds to `problems` what is wrong with the files that nobody has read."""
+        for segment in self._segments:
+            for name in segment.files:
+                segment.is_intact(name, self._note)
+        if "live" in self.part_states:
+            return  # its counters and its files were not seen at one moment
+        for what in ("spans", "dumps"):
+            counted = sum(getattr(record, f"{what}_stored") for record in self.clients)
+            found = sum(each.count_rows(what, self._note) for each in self._segments)
+            found += sum(getattr(history, what) for history in self.histories)
+            if found < counted:
+                self._note(
+                    f"{counted - found:,} of the {counted:,} {what} that were stored in "
+                    f"{self.path} are missing from its files."
+                )
+        paths = self.table("dumps")["path"].drop_null().to_pylist()
+        if gone := [each for each in paths if not (self.path / each).exists()]:
+            self._note(f"{len(gone):,} dump files are missing, such as {self.path / gone[0]}.")
 
     def load(self) -> None:
         """Reads it all into memory, for a process that cannot see its files."""
         for segment in self._segments:
-            segment.tables |= {name: seal.read_table(path) for name, path in segment.files.items()}
-            segment.files = {}
+            found = {name: segment.read(name, None, self._note) for name in segment.files}
+            segment.tables |= {name: table for name, table in found.items() if table is not None}
+            segment.files, segment.sealed = {}, None
 
     def unseen_file(self) -> Path | None:
         """For a process that was sent this object: one of its files, if that is not there."""
@@ -90,12 +75,6 @@ class RunFolder:
     def first_parts(self) -> dict[int, int]:
         """For each client, the number of the part in which it began."""
         return {client: each.part for each in reversed(self._segments) for client in each.clients}
-
-    def _note_torn(self, path: Path, size_bytes: int) -> None:
-        if size_bytes:
-            self._note(
-                f"the last {size_bytes:,} bytes of {path} are torn; what they held is unknown."
-            )
 
     def _note(self, problem: str) -> None:
         if problem not in self.problems:
@@ -124,7 +103,7 @@ class RunFolder:
             if (chunk := self._read(segment, name, columns)) is not None:
                 yield chunk
 
-    def _may_have(self, segment: _Segment, name: str, steps: Intervals) -> bool:
+    def _may_have(self, segment: Segment, name: str, steps: Intervals) -> bool:
         chunk = self._read(segment, name, ["step"])
         if chunk is None or chunk["step"].null_count == len(chunk):
             return False
@@ -138,39 +117,36 @@ class RunFolder:
         return pa.concat_tables(chunks, promote_options="permissive")
 
     def _newest_records(self) -> list[ClientRecord]:
-        newest: dict[int, tuple[ClientRecord, bool]] = {}
+        newest: dict[int, tuple[ClientRecord, str]] = {}
         for segment in self._segments:
-            chunk = self._read(segment, "clients", None)
-            rows = [] if chunk is None else chunk.to_pylist()
-            segment.clients = frozenset(row["client"] for row in rows)
-            for row in rows:
-                record = msgspec.convert(
-                    {k: v for k, v in row.items() if v is not None}, ClientRecord
-                )
-                if (
-                    record.client not in newest
-                    or newest[record.client][0].revision < record.revision
-                ):
-                    newest[record.client] = record, segment.is_live
-        for record, is_live in newest.values():
-            if record.state == "open" and not is_live:
+            records = self._records_in(segment)
+            segment.clients = frozenset(record.client for record in records)
+            for record in records:
+                known = newest.get(record.client)
+                if known is None or known[0].revision < record.revision:
+                    newest[record.client] = record, segment.part_state
+        for record, part_state in newest.values():
+            if record.state == "open" and part_state != "live":
                 record.state = "cut"
                 record.dumps_dropped = (
                     record.dumps_recorded - record.dumps_stored - record.dumps_filtered
                 )
+                if part_state != "closed" and record.pid and not record.imported:
+                    self.abandoned.add(record.client)
         return [record for record, _ in newest.values()]
 
-    def _read(self, segment: _Segment, name: str, columns: Sequence[str] | None) -> pa.Table | None:
-        if name in segment.tables:
-            table = segment.tables[name]
-        elif name in segment.files:
-            path = segment.files[name]
-            try:
-                table = seal.read_table(path, columns)
-            except (OSError, pa.ArrowException) as error:
-                self._note(f"{path} cannot be read, so its rows are missing ({error!s:.100}).")
-                return None
-        else:
+    def _records_in(self, segment: Segment) -> list[ClientRecord]:
+        if (chunk := self._read(segment, "clients", None)) is not None:
+            rows = ({k: v for k, v in row.items() if v is not None} for row in chunk.to_pylist())
+            return [msgspec.convert(row, ClientRecord) for row in rows]
+        # Their counters are lost, but this is enough to read their spans.
+        return [
+            ClientRecord(client=client, rank=rank, epoch_offset_ns=offset_ns, state="ended")
+            for client, rank, offset_ns in (segment.sealed.clients if segment.sealed else ())
+        ]
+
+    def _read(self, segment: Segment, name: str, columns: Sequence[str] | None) -> pa.Table | None:
+        if (table := segment.read(name, columns, self._note)) is None:
             return None
         if name not in SCHEMAS:
             return table

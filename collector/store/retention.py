@@ -76,6 +76,10 @@ class Retention:
                     dumps = seal.read_table(path, ["path"])["path"].drop_null().to_pylist()
                     gone += [f for each in dumps if part in (f := part.parents[1] / each).parents]
                 gone.append(path)
+        for path in part.glob(f"{layout.CHECKSUMS}/*.json"):
+            is_segment = path.stem.isdecimal()
+            if history.has_folded(int(path.stem)) if is_segment else path.stem != history.name:
+                gone.append(path)
         freed = 0
         for path in gone:
             with contextlib.suppress(OSError):
@@ -138,11 +142,9 @@ class Retention:
             spans=before.spans + sum(len(self._read("spans", [n], ["client"])) for n in old),
             dumps=before.dumps + len(self._read("dumps", old, ["client"])),
         )
-        written = sum(
-            seal.write_table(self._part, history.path(self._part, name), table)
-            for name, table in (tables | {"folded": folded}).items()
-            if len(table)
-        )
+        tables["folded"] = folded
+        filled = {name: table for name, table in tables.items() if len(table)}
+        written = seal.write_tables(self._part, history.name, filled)
         layout.write_json(self._part / layout.HISTORY, attrs.asdict(history))
         self._history = history
         self._segments = {number: self._segments[number] for number in staying}

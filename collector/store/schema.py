@@ -54,6 +54,12 @@ class ClientRecord:
             dropped=self.spans_dropped,
         )
 
+    def lose_all(self) -> None:
+        """Counts what was stored as dropped: the run has been deleted."""
+        self.spans_dropped += self.spans_stored
+        self.dumps_dropped += self.dumps_stored
+        self.spans_stored = self.dumps_stored = self.spans_unfinished = 0
+
     def counters(self) -> collections.Counter[str]:
         return collections.Counter({name: getattr(self, name) for name in COUNTERS})
 

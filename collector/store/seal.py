@@ -8,14 +8,16 @@ import fcntl
 import os
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
-from collector.store import layout, log
+from collector.store import checksums, layout, log
 
 SIGN_OF_LIFE_S = 120.0  # network file systems cache a file's time for up to a minute
+MAX_SEGMENTS = 10**6  # that are looked for in a part; a damaged count could be any number
 
 # These take a fraction of dictionary encoding's time. BYTE_STREAM_SPLIT would save 4% more, but
 # DuckDB 1.4 and earlier cannot read it for integers.
@@ -70,6 +72,14 @@ def write_table(part: Path, target: Path, table: pa.Table) -> int:
     return target.stat().st_size
 
 
+def write_tables(part: Path, segment_name: str, tables: Mapping[str, pa.Table]) -> int:
+    """A segment's files, and then their checksums. Returns their size."""
+    files = {name: part / layout.TABLES / name / f"{segment_name}.parquet" for name in tables}
+    written = sum(write_table(part, files[name], table) for name, table in tables.items())
+    layout.sync_path(part / layout.TABLES)
+    return written + checksums.write_list(layout.checksums_path(part, segment_name), files, tables)
+
+
 def read_table(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
     import pyarrow.parquet as pq
 
@@ -82,25 +92,37 @@ def seal(part: Path, segment: int) -> int:
     source = layout.log_path(part, segment)
     data = read_log(source)
     contents = log.decode(data)
-    written = sum(
-        write_table(part, layout.table_path(part, name, segment), table)
-        for name, table in contents.tables.items()
-    )
-    layout.sync_path(part / layout.TABLES)
-    if contents.valid_bytes < len(data):
-        # What cannot be read is set aside, never thrown away.
-        torn = source.with_suffix(".torn")
-        written += torn.write_bytes(data[contents.valid_bytes :])
+    written = write_tables(part, source.stem, contents.tables)
+    # What cannot be read is set aside, never thrown away.
+    damaged = b"".join(data[each.start : each.stop] for each in contents.skipped)
+    for ending, unread in ((layout.TORN, data[contents.valid_bytes :]), (layout.DAMAGED, damaged)):
+        if len(unread):
+            written += source.with_suffix(ending).write_bytes(unread)
     source.unlink()
     return written - len(data)
 
 
 def finish(part: Path, state: str) -> None:
     """Seals every log of a part that its writer has left, and marks it closed or recovered."""
-    for path in sorted((part / layout.LOG).glob("*.log")):
-        seal(part, int(path.stem))
+    info = layout.part_info(part)
+    # First: once its last log is sealed, nothing else shows that it had no later one.
+    layout.write_json(part / layout.PART_INFO, info | {"segments": segment_count(part, info)})
+    for number, _ in layout.numbered(part, f"{layout.LOG}/*.log"):
+        seal(part, number)
     shutil.rmtree(part / layout.PARTIAL, ignore_errors=True)
     set_state(part, state)
+
+
+def segment_count(part: Path, info: Mapping[str, Any]) -> int:
+    """How many segments a part should have, given its `part.json`."""
+    logs, lists = (
+        max((number for number, _ in layout.numbered(part, pattern)), default=-1)
+        for pattern in (f"{layout.LOG}/*.log", f"{layout.CHECKSUMS}/*.json")
+    )
+    count = info.get("segments")
+    if type(count) is not int:  # a log is sealed only after the next has been started
+        count = max(logs + 1, lists + 2) if info else lists + 1
+    return min(count, MAX_SEGMENTS)
 
 
 def set_state(part: Path, state: str) -> None:
@@ -132,8 +154,10 @@ def part_state(part: Path) -> str:
     """live, closed, crashed or recovered."""
     is_live = _is_live(part)  # first, as its service closes it before letting go
     # One that is damaged is readable as it is, and nothing should write to it.
-    state = str(layout.part_info(part).get("state", "recovered"))
-    return state if state != "open" else "live" if is_live else "crashed"
+    state = layout.part_info(part).get("state")
+    if state == "open":
+        return "live" if is_live else "crashed"
+    return "closed" if state == "closed" else "recovered"
 
 
 def _is_live(part: Path) -> bool:

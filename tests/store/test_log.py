@@ -21,7 +21,7 @@ def test_a_torn_tail_costs_only_the_tail(cut, garbage):
 
 
 @given(st.integers(0, len(WHOLE) - 1), st.integers(0, 7))
-def test_a_flipped_bit_is_never_read_as_data(at, bit):
+def test_a_flipped_bit_is_never_read_as_data_and_costs_one_record(at, bit):
     data = bytearray(WHOLE)
     data[at] ^= 1 << bit
-    assert numbers(bytes(data)) == list(range(at // len(RECORDS[0])))
+    assert numbers(bytes(data)) == [n for n in range(3) if n != at // len(RECORDS[0])]

@@ -1,0 +1,86 @@
+"""The separate launches of a job that one run holds.
+
+Each `collector run` is an *invocation*. The tasks of one `srun`, or one command on each of several
+hosts, are invocations of one launch. A new launch shows in another Slurm step, or in a *seat*, a
+host and a rank, that is taken a second time.
+"""
+
+import contextlib
+
+import attrs
+import msgspec
+
+from collector.analysis.dataset import Dataset
+from collector.protocol.facts import INVOCATION
+from collector.store.reader import RunFolder
+from collector.store.schema import ClientRecord
+
+SHOWN_LAUNCHES = 4
+
+
+@attrs.frozen
+class Invocation:
+    """As `collector.client.identity` makes it."""
+
+    id: str = ""
+    seat: str = ""
+    slurm_step: str = ""
+    requeues: str = "0"
+
+
+@attrs.define
+class Launch:
+    """Processes that were started together."""
+
+    slurm_step: str
+    requeues: str
+    seats: dict[str, str] = attrs.field(factory=dict)  # the id of the invocation in each
+    clients: list[ClientRecord] = attrs.field(factory=list)
+
+    def admits(self, invocation: Invocation) -> bool:
+        is_free = self.seats.get(invocation.seat, invocation.id) == invocation.id
+        is_same_step = invocation.slurm_step == self.slurm_step
+        return is_free and is_same_step and invocation.requeues == self.requeues
+
+
+def invocations(folder: RunFolder) -> dict[int, Invocation]:
+    """By client, in the order they joined. A client that did not say is left out."""
+    found = {}
+    for fact in folder.table("facts").to_pylist():
+        if fact["name"] == INVOCATION:
+            with contextlib.suppress(msgspec.DecodeError, TypeError, RecursionError):
+                found[fact["client"]] = msgspec.json.decode(fact["value"], type=Invocation)
+    return found
+
+
+def launches(dataset: Dataset) -> list[Launch]:
+    """In the order they began."""
+    records = {record.client: record for record in dataset.clients}
+    found: list[Launch] = []
+    for folder in dataset.folders:
+        for client, invocation in invocations(folder).items():
+            if client not in records:
+                continue
+            launch = next((each for each in found if each.admits(invocation)), None)
+            if launch is None:
+                found.append(launch := Launch(invocation.slurm_step, invocation.requeues))
+            launch.seats[invocation.seat] = invocation.id
+            launch.clients.append(records[client])
+    return found
+
+
+def caveats(dataset: Dataset) -> list[str]:
+    """A job that Slurm has requeued is still one experiment, so that alone is no reason to warn."""
+    found = launches(dataset)
+    jobs = {each.slurm_step.partition(".")[0] for each in found}
+    if len(jobs) < 2 and len(found) == len({each.requeues for each in found}):
+        return []
+    texts = [
+        f"`{each.clients[0].command[:80]}`" + f" (Slurm {each.slurm_step})" * bool(each.slurm_step)
+        for each in found[:SHOWN_LAUNCHES]
+    ]
+    more = f"; and {len(found) - SHOWN_LAUNCHES} more" if len(found) > SHOWN_LAUNCHES else ""
+    return [
+        f"this holds {len(found)} separate launches, and every table pools them: "
+        f"{'; '.join(texts)}{more}. To keep experiments apart, give each a run of its own."
+    ]
