@@ -66,7 +66,9 @@ async def first_request(peer: Peer, access: Access) -> Packet | None:
     while (size := await peer.next_size()) is not None:
         if size > MAX_GREETING_BYTES:
             raise ProtocolError(f"a first frame is limited to {MAX_GREETING_BYTES:,} bytes")
-        packet = peer.take_frame(size) if await peer.finish_frame(size) else None
+        if not await peer.finish_frame(size):
+            break
+        packet = peer.take_frame(size)
         if isinstance(packet, Auth):
             peer.send(Reply(request=packet.request))
         elif isinstance(packet, Clock):

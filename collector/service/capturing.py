@@ -6,7 +6,7 @@ from collections.abc import Callable
 import attrs
 import trio
 
-from collector.protocol.capture import CaptureOptions
+from collector.protocol.capture import CaptureOptions, checked
 from collector.protocol.packets import Capture, Report
 from collector.service.peer import Peer
 from collector.service.session import Session
@@ -20,7 +20,7 @@ class Capturing:
 
     def __init__(self, request: Capture, sessions: Callable[[], list[Session]]) -> None:
         self._request = request
-        self._given = CaptureOptions.parse(request.capture).given()
+        self._given = checked(request.capture)
         self._all_sessions = sessions
         self._ending = "it was interrupted"
 

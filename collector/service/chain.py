@@ -67,7 +67,9 @@ class Chain:
                 result = getattr(node, method)(*arguments)
                 if inspect.isawaitable(result):
                     result = await result
-            except (Exception, SystemExit) as error:
+            except BaseException as error:  # asyncio's CancelledError is no Exception either
+                if _is_trios(error):
+                    raise
                 self._report(node, f"failed in {method} with {error!r:.200}", error)
                 return _FAILED
             self._timeouts.pop(id(node), None)
@@ -83,3 +85,10 @@ class Chain:
             self._reported.add(id(node))
             _log.error("the node %s %s", name, problem, exc_info=error)
             self._run.warn(f"the node {name} {problem}; packets went on without it.")
+
+
+def _is_trios(error: BaseException) -> bool:
+    """Whether it is trio's own cancellation, which must reach the scope that asked for it."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_trios, error.exceptions))
+    return isinstance(error, trio.Cancelled)

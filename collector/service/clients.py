@@ -7,7 +7,7 @@ from typing import Any
 import trio
 
 from collector.errors import BusyError, InputError, ProtocolError
-from collector.protocol.capture import CaptureOptions
+from collector.protocol.capture import CaptureOptions, checked
 from collector.protocol.packets import Capture, Goodbye, Hello
 from collector.service.capturing import Capturing
 from collector.service.peer import Peer
@@ -75,7 +75,7 @@ class Clients:
 
     def _options_for(self, hello: Hello) -> CaptureOptions:
         return self._run_captures.get(self._runs.name_for(hello.run)) or CaptureOptions.parse(
-            {**self._capture.given(), **CaptureOptions.parse(hello.capture).given()}
+            self._capture.given() | checked(hello.capture)
         )
 
     def stop(self) -> None:

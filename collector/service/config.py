@@ -12,7 +12,7 @@ import attrs
 
 from collector.errors import InputError, suggest
 from collector.protocol.address import host_and_port
-from collector.protocol.capture import CaptureOptions
+from collector.protocol.capture import CaptureOptions, checked
 from collector.protocol.units import seconds
 from collector.service.loading import check_node, load_node
 from collector.service.node import Node
@@ -59,7 +59,7 @@ def load_config(
     """
     packaged = importlib.resources.files("collector.configs") / "default.toml"
     settings = tomllib.loads(packaged.read_text())
-    given = CaptureOptions.parse(capture or {}).given()
+    given = checked(capture or {})
     first = [check_node(node) for node in handlers]
     own = {} if path is None else _read(Path(path))
     try:
@@ -76,7 +76,7 @@ def load_config(
         configured = _nodes(settings["node"], folder)
         return Config(
             nodes=(*first, *(n for n in configured if not any(type(n) is type(f) for f in first))),
-            capture=CaptureOptions.parse(CaptureOptions.parse(settings["capture"]).given() | given),
+            capture=CaptureOptions(**checked(settings["capture"]) | given),
             store=_store(settings["store"]),
             network=attrs.evolve(_network(settings["network"], folder), **network or {}),
             node_timeout_s=_seconds(service, "node-timeout-s"),
@@ -93,13 +93,28 @@ def _read(path: Path) -> dict[str, Any]:
             data = file.read(MAX_CONFIG_BYTES + 1)
         if len(data) > MAX_CONFIG_BYTES:
             raise InputError(f"{path} is over 1 MiB, the limit for a config. Check the path.")
-        return tomllib.loads(data.decode("utf-8-sig"))
+        settings = tomllib.loads(data.decode("utf-8-sig"))
+        if _has_huge_number(settings):
+            raise ValueError("a number is too long")
+        return settings
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8, as TOML must be. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+    except InputError:
+        raise
+    except ValueError:  # Python itself refuses to read one of thousands of digits
+        raise InputError(
+            f"{path} has a number of over 64 bits, TOML's limit. Shorten it."
+        ) from None
+
+
+def _has_huge_number(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_huge_number, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and value.bit_length() > 64
 
 
 def _checked(table: dict[str, Any], known: list[str], where: str) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from collector.protocol.packets import (
     Shutdown,
     Status,
 )
+from collector.service import descriptors
 from collector.service.access import Access, first_request, load_access
 from collector.service.activity import pool_hottest
 from collector.service.clients import Clients
@@ -37,7 +38,8 @@ from collector.store.schema import COUNTERS
 
 MAX_GREETINGS = 2048  # at once; one more ends the oldest
 LOG_REPEAT_S = 10.0  # a client that keeps trying is logged no more often
-_ACCEPT_RETRY_S = 0.1
+SHORT_GREETING_S = 0.5  # the time for a greeting, while descriptors are running out
+_ACCEPT_RETRY_S = 0.02
 
 _log = logging.getLogger("collector")
 
@@ -55,7 +57,9 @@ class Service:
         load: Callable[[], Config],
         *,
         single_run: str | None = None,
+        is_embedded: bool = False,
     ) -> None:
+        self._is_embedded = is_embedded
         self.addresses = list(dict.fromkeys(addresses))
         self.output = output.absolute()
         self.hub = Hub()
@@ -65,7 +69,7 @@ class Service:
         self.clients = Clients(self._runs)
         self._stopping = trio.Event()
         self._peers: set[Peer] = set()
-        self._greetings: dict[trio.CancelScope, None] = {}
+        self._greetings: dict[trio.CancelScope, float] = {}  # with the time that each began
         self._stoppers: list[tuple[Peer, int]] = []
         self._counters: collections.Counter[str] = collections.Counter()
         self._logged_at: dict[str, float] = {}
@@ -110,7 +114,7 @@ class Service:
 
     async def _accept_until_stopped(self, listeners: list[Listener], nursery: trio.Nursery) -> None:
         def accept_waiting(listener: Listener) -> bool:
-            while True:
+            while descriptors.can_accept():
                 try:
                     peer = listener.accept()
                 except BlockingIOError:
@@ -120,12 +124,15 @@ class Service:
                     return False
                 self._peers.add(peer)
                 nursery.start_soon(self._connection, peer)
+            return False
 
         async def accept(listener: Listener) -> None:
             while True:
                 await trio.lowlevel.wait_readable(listener.socket)
                 if not accept_waiting(listener):
-                    await trio.sleep(_ACCEPT_RETRY_S)  # out of descriptors, until some are closed
+                    for scope, began in self._greetings.items():
+                        scope.deadline = min(scope.deadline, began + SHORT_GREETING_S)
+                    await trio.sleep(_ACCEPT_RETRY_S)  # until some descriptors are closed
 
         async with trio.open_nursery() as acceptors:
             for listener in listeners:
@@ -164,7 +171,7 @@ class Service:
             (oldest := next(iter(self._greetings))).cancel()
             del self._greetings[oldest]
         with trio.move_on_after(timeout_s := self.config.greeting_timeout_s) as scope:
-            self._greetings[scope] = None
+            self._greetings[scope] = trio.current_time()
             try:
                 return await first_request(peer, self._access)
             finally:
@@ -173,6 +180,8 @@ class Service:
 
     async def _answer(self, peer: Peer, first: Packet) -> None:
         if isinstance(first, Hello):
+            if not descriptors.can_keep(peer.descriptors()):
+                raise BusyError("it is out of file descriptors. Raise its `ulimit -n`")
             await self.clients.serve(peer, first)
         elif isinstance(first, Status):
             body = self.status(activity=first.activity, run=first.run)
@@ -215,6 +224,7 @@ class Service:
         counters = ("connections", "bad_connections", "reloads", "failed_reloads")
         status = {
             "pid": os.getpid(),
+            "embedded": self._is_embedded,
             "addresses": list(map(str, self.addresses)),
             "output": str(self.output),
             "free_bytes": free_bytes,

@@ -14,7 +14,9 @@ import pyarrow.compute as pc
 import trio
 
 from collector.protocol.capture import CaptureOptions
+from collector.protocol.dtypes import DTYPES
 from collector.protocol.packets import (
+    ROW_TABLES,
     Attributes,
     Configure,
     Dump,
@@ -36,6 +38,7 @@ from collector.protocol.packets import (
 from collector.service.activity import Activity
 from collector.service.chain import Chain
 from collector.service.ledger import Ledger
+from collector.service.newer import REMEDY, Newer
 from collector.service.node import ClientInfo, Context
 from collector.service.runs import OpenRun
 from collector.store.files import NoRoomError
@@ -73,6 +76,7 @@ class Dispatcher:
         self._chain: Chain = run.new_chain()
         self._is_known = self._context.labels.derive(lambda label: True, bool)
         self.activity = Activity(self._context.labels)
+        self._newer = Newer(self.warn)
         self._unanswered: int | None = None
         self._unlogged: set[int] = set()  # channels whose open dump the log does not count yet
         self.counters_due = math.inf
@@ -85,6 +89,7 @@ class Dispatcher:
 
     async def close(self, state: str) -> None:
         await self._chain.notify("client_closed", self._context)
+        self._newer.tell(f"process {self.ledger.record.pid}")
         self.ledger.close(state)
         if self._commit(force=True):
             self._run.part.save_later(self.ledger.record)
@@ -119,6 +124,8 @@ class Dispatcher:
             await self._spans(packet)
         elif isinstance(packet, Dump | DumpChunk):
             await self._dump(packet)
+        elif isinstance(packet, Rows):
+            await self._rows(packet)
         elif isinstance(packet, Flush):
             await self._flush(packet)
         elif isinstance(packet, Identity):
@@ -131,12 +138,11 @@ class Dispatcher:
             if isinstance(packet, Totals):
                 self.ledger.count_totals(packet)
             elif isinstance(packet, Labels):  # each connection sends them all
-                packet = Labels(
-                    labels=tuple(n for n in packet.labels if n.id not in context.labels)
-                )
+                new = tuple(each for each in packet.labels if each.id not in context.labels)
+                packet = self._newer.with_known_kinds(Labels(labels=new))
             outcome = await self._chain.handle(packet, context)
             if isinstance(outcome.last, Labels):
-                context.labels._add(outcome.last.labels)
+                context.labels._add(self._newer.with_known_kinds(outcome.last).labels)
             elif isinstance(outcome.last, Note) and not outcome.was_dropped:
                 self.warn(outcome.last.text)
             if not isinstance(packet, Snapshot) or context._rows or self._run.part.owes:
@@ -159,9 +165,24 @@ class Dispatcher:
         self.ledger.count_spans(filtered=filtered, dropped=max(0, passed - stored))
         self._commit()
 
+    async def _rows(self, rows: Rows) -> None:
+        outcome = await self._chain.handle(self._newer.with_known_columns(rows), self._context)
+        is_stored = bool(self._context._rows)
+        # A node may drop rows on purpose. Those that pass them all unstored are lost.
+        if not is_stored and not outcome.was_dropped and len(rows):
+            self.ledger.record.rows_dropped += len(rows)
+            if rows.table not in ROW_TABLES:
+                self.warn(f"rows of the unknown table {rows.table!r:.60} were dropped. {REMEDY}")
+        self._commit(rows if is_stored else None)
+
     async def _dump(self, packet: Dump | DumpChunk) -> None:
         ledger, context = self.ledger, self._context
         if isinstance(packet, Dump):
+            if unknown := {each.dtype for each in packet.tensors} - DTYPES.keys():
+                ledger.drop_dump(packet.channel)
+                self.warn(f"dumps of the unknown dtype {min(unknown)!r:.60} were dropped. {REMEDY}")
+                self._commit()
+                return
             ledger.open_dump(packet)
         elif not ledger.takes_chunk(packet):
             return
@@ -242,6 +263,8 @@ class Dispatcher:
             self.counters_due = self._counters_written + COUNTER_INTERVAL_S
         if not rows or (force and self.counters_due < math.inf):
             problem = self._commit_counters(force)
+        if part.is_deleted:
+            ledger.record.lose_all()
         context._deliver()
         return problem
 

@@ -6,12 +6,13 @@ import contextlib
 import functools
 import inspect
 import os
+import time
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from collector.errors import InputError, ServiceError, suggest
-from collector.protocol.address import parse_address
+from collector.errors import AddressInUseError, InputError, ServiceError, suggest
+from collector.protocol.address import Address, parse_address, private_address
 from collector.protocol.kinds import KINDS
 from collector.service.hosts import Host, current_host, in_thread
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from collector.service.node import Node
     from collector.service.subscribers import Hub, Subscription
     from collector.service.thread import ServiceThread
+
+WORKER_WAIT_S = 2.0  # for the worker that has taken the address to begin listening
 
 
 class Server:
@@ -117,9 +120,10 @@ async def serve(
     """Runs the service for the length of the block, on a thread of its own.
 
     `handlers` see each packet before the configured nodes do. Other keywords are capture options.
-    Leaving the block stores all that clients have recorded and lets subscribers catch up; if the
-    task is cancelled, subscribers are not waited for. Raises InputError or ServiceError if the
-    service cannot start.
+    Leaving the block stores all that clients have recorded, and gives subscribers 10 s to catch up;
+    if the task is cancelled, they are not waited for. If another worker of the application serves
+    the same `output` at the same socket, this one gets a socket of its own. Raises InputError or
+    ServiceError if the service cannot start.
     """
     host = current_host()
     given = [listen] if isinstance(listen, str) else listen or ()
@@ -133,9 +137,18 @@ async def serve(
         from collector.service.thread import ServiceThread
 
         load = functools.partial(load_config, config, handlers=handlers, capture=capture)
-        thread = ServiceThread(Service(addresses, Path(output), load))
-        thread.start()
-        started.append(thread)
+
+        def start_at(where: list[Address]) -> None:
+            thread = ServiceThread(Service(where, Path(output), load, is_embedded=True))
+            thread.start()
+            started.append(thread)
+
+        try:
+            start_at(addresses)
+        except AddressInUseError:
+            if not _is_another_workers(addresses, Path(output)):
+                raise
+            start_at([private_address()])
 
     try:
         await in_thread(host, start, lambda: None)
@@ -149,3 +162,19 @@ async def serve(
     finally:
         for thread in started:
             await in_thread(host, thread.stop, thread.service.hub.abort)
+
+
+def _is_another_workers(addresses: list[Address], output: Path) -> bool:
+    """Whether the socket is held by another process that has embedded a service for `output`."""
+    from collector.client.connection import command
+    from collector.protocol.packets import Status
+
+    deadline = time.monotonic() + WORKER_WAIT_S
+    while time.monotonic() < deadline:
+        for address in (each for each in addresses if not each.is_remote):
+            with contextlib.suppress(ServiceError):
+                holder = command(address, Status(run=""))
+                is_alike = holder.get("embedded") and holder["output"] == str(output.absolute())
+                return bool(is_alike) and holder["pid"] != os.getpid()
+        time.sleep(0.05)
+    return True  # it has stopped since, as a worker that is replaced does

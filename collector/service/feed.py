@@ -50,6 +50,7 @@ class Feed:
         self._glimpse: Glimpse | None = None
         self._glimpsed_at = time.monotonic()
         self._stacks = ""
+        self._is_exiting = False  # it has said goodbye, and is watched until its process has ended
 
     def open_memory(self, cursors: Mapping[int, int]) -> None:
         if self._memory is not None and self.hello.memory is not None:
@@ -64,7 +65,7 @@ class Feed:
                 if self.drain is not None:
                     nursery.start_soon(self._poll)
                 nursery.start_soon(self._take_snapshots, hang_timeout)
-                said_goodbye = await self._receive()
+                said_goodbye = await self._receive() or self._is_exiting
                 nursery.cancel_scope.cancel()
             await self.read_memory()
             await self._finish(said_goodbye)
@@ -80,9 +81,15 @@ class Feed:
             self.state = "ended"
         if said_goodbye:
             self.state = "closed"
+            if self._is_exiting and not peer.was_cut and isinstance(peer, LocalPeer):
+                await self._note_death_in_exit(peer)
         elif has_ended and self.is_a_process and isinstance(peer, LocalPeer):  # noqa: SIM102
             if await peer.process.is_gone():
                 self._queue.put(self.ending(peer.process.status))
+
+    async def _note_death_in_exit(self, peer: LocalPeer) -> None:
+        if await peer.process.is_gone() and (peer.process.status or 0) < 0:
+            self._queue.put(self.ending(peer.process.status))
 
     @property
     def is_a_process(self) -> bool:
@@ -122,8 +129,10 @@ class Feed:
                 if not await self._finish_frame(size):
                     break
                 if isinstance(packet := self.peer.take_frame(size), Goodbye):
-                    return True
-                if isinstance(packet, Glimpse):
+                    if not (packet.exiting and self.drain is not None):
+                        return True
+                    self._is_exiting = True
+                elif isinstance(packet, Glimpse):
                     self._glimpse, self._glimpsed_at = packet, time.monotonic()
                     self._stacks = self._stacks if packet.stacks is None else packet.stacks
                 elif packet is not None:

@@ -76,6 +76,12 @@ class Ledger:
         self.record.dumps_recorded += 1
         self._dump_bytes_left[dump.channel] = dump.size_bytes
 
+    def drop_dump(self, channel: int) -> None:
+        """For one that cannot be opened. Its chunks are then passed over."""
+        self.close_dump(channel, "dropped")
+        self._add("dumps_recorded", 1)
+        self._add("dumps_dropped", 1)
+
     def takes_chunk(self, chunk: DumpChunk) -> bool:
         """False if the chunk's dump is not open: it was filtered, or began before a restart."""
         if chunk.channel not in self._dump_bytes_left:

@@ -8,7 +8,7 @@ import socket
 import stat
 from typing import Any
 
-from collector.errors import InputError
+from collector.errors import AddressInUseError, InputError
 from collector.protocol.address import Address, ShortPath, is_trusted
 from collector.service.local_peer import LocalPeer
 from collector.service.peer import Peer
@@ -103,7 +103,7 @@ class UnixListener:
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 os.close(fd)
-                raise InputError(
+                raise AddressInUseError(
                     f"a service is already running at unix:{self.path}. "
                     "Use it, stop it with `collector stop`, or choose another address."
                 ) from None

@@ -62,6 +62,9 @@ class LocalPeer(Peer):
         except (OSError, AttributeError):
             return None
 
+    def descriptors(self) -> list[int]:
+        return [self._socket.fileno(), *self._fds]
+
     def read_stacks(self) -> str:
         return read_stacks(self._fds[1] if len(self._fds) > 1 else None)
 

@@ -38,6 +38,10 @@ class Peer(abc.ABC):
         """What the peer has sent can still be received, and then the input ends."""
 
     @abc.abstractmethod
+    def descriptors(self) -> list[int]:
+        """Those that it holds."""
+
+    @abc.abstractmethod
     async def close(self) -> None: ...
 
     async def next_size(self) -> int | None:

@@ -68,6 +68,9 @@ class RemotePeer(Peer):
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RD)
 
+    def descriptors(self) -> list[int]:
+        return [self._socket.fileno()]
+
     def hang_up(self) -> None:
         self._bytes_left = 0
         self._socket.close()

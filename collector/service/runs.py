@@ -33,7 +33,8 @@ _log = logging.getLogger("collector")
 class OpenRun:
     """It keeps the nodes that it was opened with, which hold its state."""
 
-    def __init__(self, name: str, part: Part, runs: "Runs") -> None:
+    def __init__(self, name: str, part: Part, runs: "Runs", slurm_job: str | None) -> None:
+        self._slurm_job = slurm_job
         self.part = part
         self.context = RunContext(name, part, runs.hub)
         self.clients = 0
@@ -60,7 +61,7 @@ class OpenRun:
 
     async def seal_if_due(self) -> None:
         """Waits while the sealers are busy, which slows clients down rather than fill the disk."""
-        if not self.part.should_rotate:
+        if not self.part.should_rotate or self.part.is_deleted:
             return
         await self._runs.seal_slots.acquire()
         segment = None
@@ -120,9 +121,25 @@ class OpenRun:
             await done.wait()
         async with self._runs.seal_slots:
             try:
-                await trio.to_thread.run_sync(self.part.close)
+                await trio.to_thread.run_sync(self._close_part)
             except Exception as error:
                 _log.error("cannot seal %s; its log stays readable: %s", self.part.folder, error)
+
+    def _close_part(self) -> None:
+        """A run that was deleted leaves a small one in its place, which has only its counts."""
+        self.part.close()
+        if not self.part.is_deleted:
+            return
+        _log.warning("run %r was deleted while it was recorded", self.context.name)
+        layout.create_run(self.part.run, self.context.name, self._slurm_job, over_remains=True)
+        with contextlib.closing(
+            Part(self.part.run, self.part.budget.limits, self._runs.owner)
+        ) as part:
+            text = "the run was deleted while it was recorded, so all that came was dropped."
+            part.owe("warnings", part.batch("warnings", {"text": [text]}))
+            for record in self._records.values():
+                record.lose_all()
+                part.save_later(record)
 
 
 class Runs:
@@ -137,7 +154,7 @@ class Runs:
         self.seal_slots = trio.Semaphore(MAX_SEALS)
         self.node_failures: collections.Counter[str] = collections.Counter()
         self._single = single
-        self._owner: str | None = None
+        self.owner: str | None = None
         self._locks: weakref.WeakValueDictionary[str, trio.Lock] = weakref.WeakValueDictionary()
         self._prune_now = trio.Event()
 
@@ -146,13 +163,15 @@ class Runs:
 
         Raises InputError.
         """
+        if (run := layout.owning_run(self.output)) is not None:
+            raise InputError(f"{self.output} is inside the run {run}. Choose another folder.")
         try:
             if self._single is not None:
                 layout.create_run(self.output, self._single, os.environ.get("SLURM_JOB_ID"))
                 folders = [self.output]
             else:
                 self.output.mkdir(parents=True, exist_ok=True)
-                self._owner = pruning.owner_of(self.output)
+                self.owner = pruning.owner_of(self.output)
                 folders = [path.parent for path in self.output.glob(f"*/{layout.MANIFEST}")]
             if not os.access(self.output, os.W_OK):
                 raise PermissionError(0, "Permission denied")
@@ -197,7 +216,9 @@ class Runs:
         """Raises OSError or InputError if the run's folder cannot be used."""
         lock = self._lock(name := self.name_for(name))
         async with lock:
-            run = self.open.get(name) or await self._open(name, slurm_job)
+            run = self.open.get(name)
+            if run is None or run.part.is_deleted:  # whose clients stay with it
+                run = await self._open(name, slurm_job)
             run.clients += 1
         try:
             yield run
@@ -206,7 +227,8 @@ class Runs:
                 run.clients -= 1
                 if not run.clients:
                     await run.close()
-                    del self.open[name]
+                    if self.open.get(name) is run:
+                        del self.open[name]
                     _log.info("run %r closed", name)
                     self.hub.publish(Event(kind="run_closed", run=name, path=run.part.run))
                     self._prune_now.set()
@@ -220,11 +242,12 @@ class Runs:
 
     async def _open(self, name: str, slurm_job: str) -> OpenRun:
         def open_part() -> Part:
-            layout.create_run(folder, name, slurm_job or None)
-            return Part(folder, self.config.store, self._owner)
+            layout.create_run(folder, name, slurm_job or None, over_remains=name in self.open)
+            return Part(folder, self.config.store, self.owner)
 
         folder = self._folder(name)
-        run = self.open[name] = OpenRun(name, await trio.to_thread.run_sync(open_part), self)
+        part = await trio.to_thread.run_sync(open_part)
+        run = self.open[name] = OpenRun(name, part, self, slurm_job or None)
         _log.info("run %r opened in %s", name, run.part.folder)
         self.hub.publish(Event(kind="run_opened", run=name, path=folder))
         await run.new_chain().notify("run_opened", run.context)
@@ -239,10 +262,10 @@ class Runs:
                         await self.open[name].tend()
 
     async def _keep_pruning(self) -> None:
-        while self._owner is not None:
+        while self.owner is not None:
             self._prune_now = trio.Event()
             try:
-                await self._prune(self._owner)
+                await self._prune(self.owner)
             except OSError as error:
                 _log.error("cannot delete old runs: %s", error)
             with trio.move_on_after(PRUNE_INTERVAL_S):

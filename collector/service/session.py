@@ -9,6 +9,7 @@ import trio
 
 from collector.errors import ProtocolError
 from collector.protocol.capture import CaptureOptions
+from collector.protocol.facts import INVOCATION
 from collector.protocol.packets import Ack, Configure, Enable, Hello, Packet, Rule, Welcome
 from collector.service.dispatcher import Dispatcher
 from collector.service.feed import Feed
@@ -64,6 +65,9 @@ class Session:
         dispatcher = Dispatcher(run, self.record, capture, self._send, self._release, is_remote)
         self._feed.open_memory(dispatcher.ledger.cursors)
         self._dispatcher = dispatcher
+        if self.hello.invocation and earlier is None:
+            fact = {"client": self.hello.client, "name": INVOCATION, "value": self.hello.invocation}
+            run.context.append("facts", [fact])
         await dispatcher.open()
         _log.info("%s %s", self._who, "is back" if earlier else "joined")
         try:

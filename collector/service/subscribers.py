@@ -13,7 +13,7 @@ from collector.service.labels import LabelColumn, LabelTable
 
 MAX_BACKLOG_BYTES = 32 << 20
 MAX_EVENTS = 4096
-PATIENCE_S = 10.0  # at shutdown, for one call of a subscriber
+PATIENCE_S = 10.0  # at shutdown, for all subscribers together
 _SPAN_BYTES = 96
 _BATCH_BYTES = 2048
 
@@ -42,7 +42,7 @@ class Subscription:
         self._changed = threading.Condition()
         self._is_open = True
         self._has_failed = False
-        self._in_call: tuple[SpanBatch, float] | None = None
+        self._in_call: SpanBatch | None = None
         self._thread = threading.Thread(target=self._run, name="collector-subscriber", daemon=True)
         self._thread.start()
 
@@ -73,7 +73,7 @@ class Subscription:
                     return
                 batch = self._backlog.popleft()
                 self._backlog_bytes -= _size_bytes(batch)
-                self._in_call = batch, time.monotonic()
+                self._in_call = batch
             failed = False
             try:
                 self._deliver(batch)
@@ -88,16 +88,14 @@ class Subscription:
                 self._in_call = None
                 self._changed.notify_all()
 
-    def _drain(self) -> None:
-        """Delivers the backlog, for as long as the subscriber keeps returning."""
+    def _drain(self, deadline: float) -> None:
+        """Delivers the backlog until `deadline`, and counts the rest as missed."""
         with self._changed:
             self._is_open = False
             self._changed.notify_all()
-            while self._backlog or self._in_call:
-                began = self._in_call[1] if self._in_call else time.monotonic()
-                if (left := began + PATIENCE_S - time.monotonic()) <= 0:
-                    break
-                self._changed.wait(left)
+            self._changed.wait_for(
+                lambda: not self._backlog and self._in_call is None, deadline - time.monotonic()
+            )
         self._abort()
         self._thread.join(0.1)  # at once, unless a plain callback is stuck
 
@@ -106,7 +104,7 @@ class Subscription:
         with self._changed:
             in_call, self._in_call = self._in_call, None
             if in_call is not None:
-                self.missed += len(in_call[0])
+                self.missed += len(in_call)
             self._changed.notify_all()
         if in_call is not None:
             self._interrupt()
@@ -167,8 +165,9 @@ class Hub:
         with self._lock:
             self.is_closed = True
         self._wake()
+        deadline = time.monotonic() + PATIENCE_S
         for subscription in self._subscriptions:
-            subscription._drain()
+            subscription._drain(deadline)
 
     def abort(self) -> None:
         """Gives up on the subscribers' backlogs."""
