@@ -31,11 +31,17 @@ from collector.nodes import (
 )
 
 from . import collectives, fused, stack_text, symbols
+from .hangs import Stall, Watch
 from .history import History
+from .source_lines import source_lines
 
 MAX_LAYOUT_PARTS = 200_000  # nodes and tasks, of one client
 MAX_REPORTS = 1000  # of one client
 SYMBOLS_TIMEOUT_S = 8.0
+SOURCES_TIMEOUT_S = 2.0
+
+# Facts that a client records, as docs/protocol.md lists them.
+ROLE, STARTED_BY = "role", "started by"
 
 
 class _Client:
@@ -43,11 +49,12 @@ class _Client:
         self.history = History(context)
         self.collectives = collectives.Ledger(context)
         self.layouts: dict[str, Layout] = {}
-        self.is_helper = False
+        self.role: str | None = None  # if it serves another process, as a data worker does
+        self.is_in_a_pool = False
+        self.has_raised = False
         self.reports = 0
-        self.progress_ns = context.client.now_ns()
-        self.hang: int | None = None  # the number of its report, while it lasts
-        self.stacks = ""
+        self.watch = Watch(context)
+        self.hang: tuple[int, int] | None = None  # while it lasts: its number, and when it began
         self.unsent = Totals()
         self.oom_kills = _oom_kills()
 
@@ -89,27 +96,17 @@ class Faults(Node):
         if isinstance(packet, Spans):
             client.collectives.add_spans(packet)
             if client.history.add_spans(packet):
-                _progress(client, context)
+                client.watch.add_spans(packet)
         elif isinstance(packet, Attributes):
             client.collectives.add_attributes(packet)
         elif isinstance(packet, Rows):
-            if packet.table == "memory":
-                client.history.add_memory(packet)
-            client.is_helper |= packet.table == "facts" and packet.columns.get("name") == ["role"]
+            _take_rows(packet, client)
         elif isinstance(packet, Snapshot):
-            self._look_for_hang(packet, client, context)
+            await self._look_for_hang(packet, client, context)
         elif isinstance(packet, Raised):
-            details = client.history.summary(client.history.lineage(packet.span))
-            _report(
-                client,
-                context,
-                "exception",
-                packet.text,
-                details | {"traceback": packet.traceback},
-                packet.step,
-            )
+            _report_exception(packet, client, context)
         elif isinstance(packet, Ended):
-            _report_end(packet, client, context)
+            await _report_end(packet, client, context)
         elif isinstance(packet, Layout):
             client.layouts[packet.name] = packet
             while (
@@ -119,16 +116,15 @@ class Faults(Node):
                 del client.layouts[next(iter(client.layouts))]
         elif isinstance(packet, Fault):
             await self._report_fault(packet, client, context)
-        elif isinstance(packet, Configure):
-            client.progress_ns = context.client.now_ns()
         elif isinstance(packet, Totals):
             # What it sent is told only at its end, also if it was killed as it hung.
             unsent = attrs.evolve(packet, spans_sent=0, dumps_sent=0)
             if unsent != client.unsent:
                 client.unsent = unsent
-                _progress(client, context)
-        else:
-            _progress(client, context)
+                client.watch.note_progress()
+        elif client.hang is None or not isinstance(packet, Configure):
+            client.watch.note_progress()
+        _look_for_recovery(client, context)
         return packet
 
     async def _report_fault(self, fault: Fault, client: _Client, context: Context) -> None:
@@ -146,81 +142,129 @@ class Faults(Node):
             )
         _report(client, context, "kernel", fault.cause or "a fault", details, fault.step)
 
-    def _look_for_hang(self, snapshot: Snapshot, client: _Client, context: Context) -> None:
-        options, history = context.capture, client.history
-        if "\nEnd\n" in snapshot.stacks:  # else it is being written
-            client.stacks = snapshot.stacks
+    async def _look_for_hang(self, snapshot: Snapshot, client: _Client, context: Context) -> None:
+        options, history, watch = context.capture, client.history, client.watch
+        watch.add_stacks(snapshot.stacks)
         is_seen = options.has_rank(context.client.rank) and not options.paused
-        if client.hang is not None or options.hang_timeout is None or not is_seen:
+        if options.hang_timeout is None or not is_seen:
             return
         open_spans = []
         if snapshot.open_spans is not None:
             client.collectives.add_spans(snapshot.open_spans)
             history.note_steps(snapshot.open_spans)
+            watch.add_open_spans(snapshot.open_spans)
             open_spans = history.describe(snapshot.open_spans)
-        starts = [span["start_ns"] for span in open_spans if span["name"] != "garbage collection"]
-        client.progress_ns = max([client.progress_ns, *starts])
-        stalled_s = (context.client.now_ns() - client.progress_ns) / 1e9
-        # With nothing open and no loop of steps or collectives, it is a server that is idle.
-        is_due = open_spans or history.has_steps or client.collectives.groups
-        if stalled_s < options.hang_timeout or not is_due:
+        has_unchosen_steps = options.steps is not None and client.unsent.spans_filtered > 0
+        has_loop = history.has_steps or has_unchosen_steps or bool(client.collectives.groups)
+        stall = watch.stall(open_spans, options.hang_timeout, has_loop)
+        if stall is None or client.hang is not None:
             return
-        ledgers = dict(self._left.get(context.run, {}))
-        for other, each in self._clients.items():
-            is_known = other.client.rank in ledgers and not each.collectives.groups
-            if other.run is context.run and not is_known:
-                ledgers[other.client.rank] = each.collectives
-        stacks = [*stack_text.stacks(client.stacks), *self._busy_workers(context)]
-        details = history.summary(open_spans) | {"stacks": stacks}
-        details["collectives"] = list(collectives.disagreements(ledgers))
+        details = history.summary(open_spans) | _about(stall)
+        details["after_step"] = history.step_before(open_spans)
+        details["collectives"] = list(collectives.disagreements(self._ledgers(context.run)))
+        stacks = [*stack_text.stacks(watch.stacks), *self._busy_workers(context)]
+        details |= await _with_sources(stacks, context)
         if snapshot.age_s > max(options.hang_timeout / 2, 1):
             details["note"] = (
                 f"It has sent nothing for {snapshot.age_s:.1f} s, so this is what it last told. "
                 "It holds the GIL, or its link is down."
             )
-        client.hang = client.reports
-        _report(
-            client, context, "hang", f"no progress for {stalled_s:.1f} s", details, history.step
-        )
+        client.hang = client.reports, watch.progress_ns
+        cause = f"no progress for {stall.seconds:.1f} s"
+        _report(client, context, "hang", cause, details, history.step)
+
+    def _ledgers(self, run: RunContext) -> dict[int, collectives.Ledger]:
+        """By rank. Of a rank's several processes, the one that has collectives."""
+        ledgers = dict(self._left.get(run, {}))
+        for other, each in self._clients.items():
+            is_known = other.client.rank in ledgers and not each.collectives.groups
+            if other.run is run and not is_known:
+                ledgers[other.client.rank] = each.collectives
+        return ledgers
 
     def _busy_workers(self, context: Context) -> Iterator[dict[str, Any]]:
         """A rank that waits for data is stuck where one of its loader's workers is."""
         own = (context.run, context.client.rank, context.client.host)
         for other, each in self._clients.items():
             is_own = (other.run, other.client.rank, other.client.host) == own
-            if each.is_helper and is_own and other is not context:
-                yield from stack_text.busy_worker(each.stacks, other.client.pid)
+            if each.role and is_own and other is not context:
+                yield from stack_text.busy_worker(each.watch.stacks, other.client.pid)
 
 
-def _progress(client: _Client, context: Context) -> None:
-    now = context.client.now_ns()
-    if client.hang is not None:
-        cause = f"it went on after {(now - client.progress_ns) / 1e9:.1f} s"
-        _report(client, context, "recovered", cause, {"hang": client.hang}, client.history.step)
-    client.progress_ns, client.hang = now, None
+def _take_rows(rows: Rows, client: _Client) -> None:
+    if rows.table == "memory":
+        client.history.add_memory(rows)
+    elif rows.table == "facts":
+        facts = zip(rows.columns.get("name", ()), rows.columns.get("value", ()), strict=False)
+        for name, value in facts:
+            client.role = str(value)[:80] if name == ROLE else client.role
+            client.is_in_a_pool |= name == STARTED_BY
 
 
-def _report_end(end: Ended, client: _Client, context: Context) -> None:
-    cause = stack_text.fatal_signal(end.stacks)
+def _about(stall: Stall) -> dict[str, Any]:
+    notes = []
+    if stall.is_busy:
+        notes.append("It is computing in Python, so it may be slow rather than stuck.")
+    if stall.thread is not None and stall.others_work:
+        notes.append(f"Thread {stall.thread} runs its loop and is stuck. Other threads go on.")
+    return {
+        "stuck_thread": stall.thread,
+        "at_exit": stall.is_exiting,
+        # Readers leave such a report out once it has gone on.
+        "may_be_slow": stall.is_busy and not stall.is_in_a_span,
+        "note": " ".join(notes) or None,
+    }
+
+
+async def _with_sources(stacks: list[dict[str, Any]], context: Context) -> dict[str, Any]:
+    sources: dict[str, str] = {}
+    if not context.client.remote:
+        with trio.move_on_after(SOURCES_TIMEOUT_S):
+            sources = await trio.to_thread.run_sync(source_lines, stacks, abandon_on_cancel=True)
+    return {"stacks": stacks, "sources": sources}
+
+
+def _look_for_recovery(client: _Client, context: Context) -> None:
+    if client.hang is not None and client.watch.progress_ns > client.hang[1]:
+        (number, began_ns), client.hang = client.hang, None
+        cause = f"it went on after {(client.watch.progress_ns - began_ns) / 1e9:.1f} s"
+        _report(client, context, "recovered", cause, {"hang": number}, client.history.step)
+
+
+def _report_exception(raised: Raised, client: _Client, context: Context) -> None:
+    history, client.has_raised = client.history, True
+    details = history.summary(history.lineage(raised.span)) | {"traceback": raised.traceback}
+    if raised.step < 0 and raised.span < 0 and history.has_steps:
+        details["after_step"] = history.step
+    _report(client, context, "exception", raised.text, details, raised.step)
+
+
+async def _report_end(end: Ended, client: _Client, context: Context) -> None:
+    cause = "SIGTERM" if stack_text.was_terminated(end.stacks) else None
+    cause = stack_text.fatal_signal(end.stacks) or cause
     if end.status is not None and end.status < 0:
         with contextlib.suppress(ValueError):
             cause = f"signal {-end.status}"
             cause = signal.Signals(-end.status).name
-    # A data loader ends its workers as it likes.
-    if (end.status is not None and end.status >= 0) or (
-        client.is_helper and cause in (None, "SIGTERM")
-    ):
+    if end.status is not None and end.status >= 0:
         return
+    if cause == "SIGINT" and client.has_raised:
+        return  # so Python ends after a KeyboardInterrupt, which has its report
+    if cause == "SIGTERM" and (client.role or client.is_in_a_pool):
+        return  # so a pool or a data loader ends its workers
     is_here = not context.client.remote
     if is_here and cause in (None, "SIGKILL") and _oom_kills() > client.oom_kills:  # on this host
         cause = f"{cause or 'killed'}, probably by the out-of-memory killer"
+    if cause is None and client.role:
+        return  # a data loader's way, as far as can be told
     history = client.history
     unfinished = [*history.unfinished, *filter(None, [end.open_spans])]
     for spans in unfinished:
         history.note_steps(spans)
-    details = history.summary([span for each in unfinished for span in history.describe(each)])
+    open_spans = [span for each in unfinished for span in history.describe(each)]
+    details = history.summary(open_spans) | {"after_step": history.step_before(open_spans)}
     if stack_text.fatal_signal(end.stacks):
-        details["stacks"] = stack_text.stacks(end.stacks)
+        details |= await _with_sources(stack_text.stacks(end.stacks), context)
     if not is_here:
         details |= {"lost": True, "note": "Its connection ended: this is what it last told."}
     _report(client, context, "crash", cause or "cause unknown", details, history.step)
@@ -236,6 +280,7 @@ def _report(
         return
     number, client.reports = client.reports, client.reports + 1
     time_ns = context.client.now_ns()
+    details = details | {"role": client.role} if client.role else details
     row = {
         "client": context.client.id,
         "number": number,

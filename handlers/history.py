@@ -11,6 +11,7 @@ KEPT_SPANS = 2048  # the latest, and up to as many before them
 KEPT_BATCHES = 8
 LAST_OPERATORS = 5
 MAX_SHOWN_SPANS = 512
+GARBAGE_COLLECTION = "garbage collection"
 
 Described = dict[str, Any]
 
@@ -19,6 +20,7 @@ class History:
     def __init__(self, context: Context) -> None:
         self.has_steps = False
         self.step = -1
+        self._finished_step = -1
         self.memory: dict[tuple[object, object], Described] = {}
         self.unfinished: list[Spans] = []
         self._labels = context.labels
@@ -26,13 +28,11 @@ class History:
         self._is_operator = context.labels.derive(
             lambda label: label.kind in ("op", "kernel"), bool
         )
-        # A job that is stuck in a loop of its own still collects garbage.
-        self._is_progress = context.labels.derive(
-            lambda label: label.name != "garbage collection", bool
-        )
+        self._is_step = context.labels.derive(lambda label: label.kind == "step", bool)
+        self._is_work = context.labels.derive(lambda label: label.name != GARBAGE_COLLECTION, bool)
 
     def add_spans(self, spans: Spans) -> bool:
-        """Returns whether they show progress."""
+        """Returns whether they are finished ones."""
         if not len(spans):
             return False
         if spans.column("flags")[-1] & UNFINISHED:
@@ -40,11 +40,18 @@ class History:
             return False
         tail = spans.select(np.arange(max(0, len(spans) - KEPT_SPANS), len(spans)))
         self.note_steps(tail)
-        if is_progress := bool(self._is_progress[tail.label].any()):
+        steps = spans.column("step")[self._is_step[spans.label]]
+        self._finished_step = int(steps.max(initial=self._finished_step))
+        if self._is_work[tail.label].any():
             self._recent.append(tail)
             while sum(map(len, self._recent)) > 2 * KEPT_SPANS:
                 self._recent.popleft()
-        return is_progress
+        return True
+
+    def step_before(self, open_spans: list[Described]) -> int | None:
+        """The latest step, if it has ended and the process is in no other that is known."""
+        is_in_one = any(span["step"] >= 0 for span in open_spans)
+        return self.step if 0 <= self.step == self._finished_step and not is_in_one else None
 
     def note_steps(self, spans: Spans) -> None:
         if len(spans) and (step := int(spans.column("step").max())) >= 0:

@@ -6,13 +6,55 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-MAX_FRAMES = 40
+import attrs
+import msgspec
+
+MAX_FRAMES = 60
 _FATAL = {"Segmentation fault": "SIGSEGV", "Aborted": "SIGABRT", "Bus error": "SIGBUS"}
 _FATAL |= {"Floating point exception": "SIGFPE", "Floating-point exception": "SIGFPE"}
 _FATAL |= {"Illegal instruction": "SIGILL"}
 _THREAD = re.compile(r"^(Current thread|Thread) 0x([0-9a-f]{1,16}).*\n((?:  .*\n)*)", re.MULTILINE)
 _FRAME = re.compile(r'  File "(.*)", line ([0-9]+) in (.*)')
 _OURS = re.compile(r"/collector/(client|pytorch)/")
+# Frames in which a thread waits for work that it has given to other threads.
+_WAITS_FOR_THREADS = re.compile(
+    r"/threading\.py:\d+ in (join|_shutdown)$|/concurrent/futures/_base\.py:"
+    r"|/multiprocessing/pool\.py:|/queue\.py:\d+ in join$| in _engine_run_backward$"
+)
+
+
+@attrs.frozen
+class Signs:
+    """What a client tells of work that leaves no span."""
+
+    busy_threads: tuple[int, ...] = ()  # those that compute in Python
+    unrecorded: int = 0  # it goes up while operators run outside the chosen steps
+    is_exiting: bool = False
+
+
+def is_whole(text: str) -> bool:
+    """False while the client is writing it."""
+    return "\nEnd\n" in text
+
+
+def signs(text: str) -> Signs:
+    found = Signs()
+    if line := re.search(r"^Work (.*)", text, re.MULTILINE):
+        with contextlib.suppress(msgspec.DecodeError, RecursionError):
+            found = msgspec.json.decode(line[1], type=Signs)
+    if re.search(r"^Timeout\b", text, re.MULTILINE):  # no Python code has run since they were told
+        return attrs.evolve(found, busy_threads=())
+    return found
+
+
+def waits_for_threads(frames: list[str]) -> bool:
+    innermost = frames[-3:]
+    return any(map(_WAITS_FOR_THREADS.search, innermost))
+
+
+def was_terminated(text: str) -> bool:
+    """A pool's worker writes its stack at SIGTERM, under this heading."""
+    return bool(re.search(r"^Stack \(most recent call first\)", text, re.MULTILINE))
 
 
 def fatal_signal(text: str) -> str | None:
@@ -27,7 +69,7 @@ def stacks(text: str) -> list[dict[str, Any]]:
         names = dict(json.loads(text.partition("\n")[0].removeprefix("Threads ")))
     newest = re.split(r"^(?:Fatal Python error|Timeout)\b.*\n", text, flags=re.MULTILINE)[-1]
     found = []
-    for _, ident, lines in _THREAD.findall(newest)[:256]:
+    for heading, ident, lines in _THREAD.findall(newest)[:256]:
         frames = _FRAME.findall(lines)
         # The collector's threads have only its frames above those of `threading`.
         own = [f"{file}:{line} in {name}" for file, line, name in frames if not _OURS.search(file)]
@@ -35,8 +77,17 @@ def stacks(text: str) -> list[dict[str, Any]]:
         if own and not (started and _OURS.search(started[-1])):
             known = names.get(str(int(ident, 16)))
             thread, name = known if isinstance(known, list) and len(known) == 2 else (None, None)
-            found.append({"thread": thread, "name": name, "frames": own[:MAX_FRAMES][::-1]})
+            found.append({"thread": thread, "name": name, "frames": _innermost_last(own)})
+            if heading == "Current thread" and fatal_signal(text):
+                found[-1]["has_crashed"] = True
     return found[::-1]
+
+
+def _innermost_last(frames: list[str]) -> list[str]:
+    """Of a deep stack it keeps both ends: the job's own line may be far outside."""
+    if len(frames) > MAX_FRAMES:
+        frames = frames[: MAX_FRAMES * 3 // 4] + frames[-MAX_FRAMES // 4 :]
+    return frames[::-1]
 
 
 def busy_worker(text: str, pid: int) -> Iterator[dict[str, Any]]:

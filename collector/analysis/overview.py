@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 from collector.analysis import losses, pooled, step_time
 from collector.analysis.cells import REAL, TEXT, duration, from_rows
 from collector.analysis.dataset import Dataset
-from collector.analysis.faults import fault_reports, headline
+from collector.analysis.faults import fault_reports, headline, located
+from collector.analysis.launches import launches
 from collector.analysis.nans import found_by_jobs
 from collector.analysis.registry import ASSEMBLERS, side_by_side
 from collector.analysis.step_time import StepTime
@@ -57,6 +58,7 @@ def overview(dataset: Dataset) -> Overview:
         "run": dataset.name,
         "ranks": len({client.rank for client in dataset.clients}),
         "processes": len(dataset.clients),
+        "launches": len(launches(dataset)) or None,  # which a run of the first release does not say
         "steps": len({number for each in steps for number in each.steps.tolist()}),
         "median_step_us": float(np.median(lengths)) / 1000 if len(lengths) else None,
         "slowest_rank": None,
@@ -68,7 +70,8 @@ def overview(dataset: Dataset) -> Overview:
         facts |= {"steps": round(every.count / ranks), "median_step_us": every.median / 1000}
     findings = [f"{each.headline()}. See `collector nan`." for each in found_by_jobs(dataset)[:1]]
     findings += [
-        f"{headline(each)}. See `collector faults`." for each in fault_reports(dataset)[:2]
+        f"{headline(each)}{located(each)}. See `collector faults`."
+        for each in fault_reports(dataset)[:2]
     ]
     if len(lengths):
         slow = max(steps, key=lambda each: each.durations_ns.max())
@@ -83,6 +86,8 @@ def overview(dataset: Dataset) -> Overview:
             f"Rank {rank} is the slowest: {duration(work[rank])} a step outside communication, "
             f"against {duration(float(others))} for the others."
         )
+    if not all(folder.has_checksums for folder in dataset.folders):
+        findings.append("Some of its files have no checksums, so damage in them could go unseen.")
     sections = [each for each in _sections(results, times, bool(steps)) if len(each.table)]
     return Overview(facts, findings, sections, failures)
 
