@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 from collector.client.client import ambient
 from collector.errors import InputError, ServiceError
 from collector.protocol.address import parse_address
-from collector.protocol.capture import CaptureOptions
+from collector.protocol.capture import checked
 from collector.pytorch.boot._collector_imports import when_imported
 
 if TYPE_CHECKING:
     from collector.analysis.run import Run
 
-_in_use = threading.Lock()
+_open_block: dict[str, object] = {}  # not a lock, which an interruption could leave taken
 
 
 class Profile:
@@ -54,16 +53,21 @@ def profile(
     request = {
         "output": output and os.fspath(output),
         "config": config and os.fspath(config),
-        "capture": CaptureOptions.parse(capture).given(),
+        "capture": checked(capture),
     }
-    if not _in_use.acquire(blocking=False):
-        raise InputError("a `profile` block is open already. Leave it before starting another.")
-    with contextlib.ExitStack() as stack:
-        stack.callback(_in_use.release)
-        ready = stack.enter_context(_service(request))
-        stack.enter_context(ambient._redirected(parse_address(ready["address"]), ready["name"]))
-        stack.enter_context(_recording_torch())
-        yield Profile(Path(ready["folder"]))
+    block = object()
+    try:
+        if _open_block.setdefault("block", block) is not block:
+            raise InputError("a `profile` block is open already. Leave it before starting another.")
+        with (
+            _service(request) as ready,
+            ambient._redirected(parse_address(ready["address"]), ready["name"]),
+            _recording_torch(),
+        ):
+            yield Profile(Path(ready["folder"]).absolute())
+    finally:
+        if "block" in _open_block and _open_block["block"] is block:
+            del _open_block["block"]
 
 
 @contextlib.contextmanager
@@ -89,7 +93,8 @@ def _service(request: dict[str, Any]) -> Iterator[dict[str, str]]:
         yield ready
     finally:
         if os.getpid() == owner:
-            process.communicate(b"\n")  # not just the pipe's end, which a forked worker may hold
+            # Not just the pipe's end, which a forked worker may hold.
+            process.communicate(b'{"stop": true}\n')
 
 
 @contextlib.contextmanager

@@ -43,12 +43,12 @@ def capture(
 
     from collector.client.connection import Connection
     from collector.protocol.address import service_addresses
-    from collector.protocol.capture import CaptureOptions
+    from collector.protocol.capture import checked
     from collector.protocol.packets import Capture, Report
 
     if duration == 0:
         raise InputError("--duration must be above 0.")
-    given = CaptureOptions.parse(capture | {"num_steps": num_steps}).given()
+    given = checked(capture | {"num_steps": num_steps})
     addresses = service_addresses(address)
     reached: dict[Connection, list[dict[str, Any]]] = {}
     with contextlib.ExitStack() as stack:

@@ -16,9 +16,9 @@ import attrs
 from collector.cli.output import say
 from collector.client import identity
 from collector.client.connection import command
-from collector.errors import InputError
+from collector.errors import CollectorError, InputError
 from collector.protocol.address import Address, parse_address, private_address
-from collector.protocol.capture import CaptureOptions
+from collector.protocol.capture import checked
 from collector.protocol.packets import Status
 from collector.service.config import Network, load_config
 from collector.service.core import Service
@@ -27,6 +27,7 @@ from collector.service.thread import ServiceThread
 from collector.store import layout
 
 DEFAULT_ROOT = Path("runs")
+STORING_WAIT_S = 5.0
 
 
 @attrs.frozen(kw_only=True)
@@ -47,19 +48,18 @@ class Request:
 class Destination:
     address: Address
     name: str
-    folder: Path
+    folder: Path  # empty while the service has not been asked
     capture: dict[str, Any]  # for clients to bring along
 
 
 @contextlib.contextmanager
 def open_destination(request: Request) -> Iterator[Destination]:
     """A private service has stored everything once the block is left."""
-    capture = CaptureOptions.parse(request.capture).given()
-    if request.name == "":
-        raise InputError("--name is empty. Give a name, or leave the option out.")
+    capture = checked(request.capture)
     if request.address is not None:
-        yield _at_running_service(request, capture)
+        yield look_up(at_running_service(request), request)
         return
+    _check_name(request)
     config = load_config(request.config, capture=capture)
     store = attrs.evolve(config.store, is_temporary=request.is_temporary)
     config = attrs.evolve(config, store=store, network=Network())
@@ -92,7 +92,25 @@ def _tell_of_hangs(hub: Hub, folder: Path) -> None:
             woken.wait()
 
 
-def _at_running_service(request: Request, capture: dict[str, Any]) -> Destination:
+def wait_until_stored(destination: Destination, pid: int | None = None) -> None:
+    """For one process or for the run. Other clients may keep that open, so only for a while."""
+    deadline, host = time.monotonic() + STORING_WAIT_S, os.uname().nodename
+    with contextlib.suppress(CollectorError):
+        while time.monotonic() < deadline:
+            clients = command(destination.address, Status(run=destination.name))["clients"]
+            if not any(each["host"] == host and pid in (None, each["pid"]) for each in clients):
+                return
+            time.sleep(0.02)
+
+
+def _check_name(request: Request) -> None:
+    if request.name == "":
+        raise InputError("--name is empty. Give a name, or leave the option out.")
+
+
+def at_running_service(request: Request) -> Destination:
+    """For `--address`. It does not ask the service. Raises InputError."""
+    _check_name(request)
     if request.output is not None or request.config is not None:
         raise InputError(
             "a running service has its own output folder and config. "
@@ -101,10 +119,15 @@ def _at_running_service(request: Request, capture: dict[str, Any]) -> Destinatio
     address = parse_address(request.address)
     name = request.name or identity.slurm_run_name(request.stem)
     name = name or f"{_stamped(request.stem)}-{os.urandom(2).hex()}"
-    found = command(address, Status(run=name))["run"]
-    if found["exists"]:
+    return Destination(address=address, name=name, folder=Path(), capture=checked(request.capture))
+
+
+def look_up(destination: Destination, request: Request | None = None) -> Destination:
+    """The same, with its folder. Raises ServiceError, or InputError if `request` may not add."""
+    found = command(destination.address, Status(run=destination.name))["run"]
+    if found["exists"] and request is not None:
         _check_may_add(found["path"], found["slurm_job"], request)
-    return Destination(address=address, name=name, folder=Path(found["path"]), capture=capture)
+    return attrs.evolve(destination, folder=Path(found["path"]))
 
 
 def _stamped(stem: str) -> str:

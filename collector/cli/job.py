@@ -22,7 +22,10 @@ _HANDLER_DELAY_S = 0.2
 
 
 def run_job(
-    command: Sequence[str], environment: Mapping[str, str], on_end: Callable[[int], None]
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    on_start: Callable[[int], None],
+    on_end: Callable[[int], None],
 ) -> int:
     """The exit status, or minus the signal that ended it. Raises OSError if it cannot start.
 
@@ -36,6 +39,7 @@ def run_job(
     with _Witness() as witness:
         early = [signals.get() for _ in range(signals.qsize())]
         job = subprocess.Popen(command, env=environment, close_fds=False)
+        on_start(job.pid)
         for number in filter(None, early):
             os.kill(job.pid, number)  # not `send_signal`, which would collect the zombie
         threading.Thread(target=_await_end, args=(job, signals), daemon=True).start()

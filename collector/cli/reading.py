@@ -7,9 +7,17 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from collector.cli import options
-from collector.cli.output import json_pieces, report_failures, say, screen_width, warn, write_table
+from collector.cli.output import (
+    json_pieces,
+    report_failures,
+    say,
+    screen_width,
+    warn,
+    whole_or_absent,
+    write_table,
+)
 from collector.cli.progress import progress
-from collector.cli.sources import open_sources, sources_argument
+from collector.cli.sources import open_sources, refuse_source, sources_argument
 from collector.cli.tuning import tune_process
 from collector.errors import InputError, suggest
 
@@ -64,6 +72,9 @@ def summary(
         if len(names) > 1:
             raise InputError("CSV holds one table. Choose one, or write them all with -o FOLDER.")
         names = names or ("op_statistic",)
+    if output is not None:
+        for name in (*(names or ASSEMBLERS), "warnings"):
+            refuse_source(output / _file_name(name, output_format), sources)
     with open_sources(sources, narrowing, cluster) as dataset:
         if names or output is not None:
             return _tables(dataset, names or tuple(ASSEMBLERS), output, output_format)
@@ -98,13 +109,17 @@ def _tables(
     tables = {name: each for name, each in results.items() if not isinstance(each, Exception)}
     warnings = losses.warnings(dataset)
     if folder is not None:
-        ending = "json" if output_format == "json" else "csv"
         _make_folder(folder)
         for name, table in tables.items():
-            with open(folder / f"{name}.{ending}", "w", encoding="utf-8", newline="") as file:
-                write_table(table, ending, file)
-            print(file.name)
-        (folder / "warnings.txt").write_text("".join(f"{w}\n" for w in warnings), encoding="utf-8")
+            path = folder / _file_name(name, output_format)
+            with (
+                whole_or_absent(path) as partial,
+                open(partial, "w", encoding="utf-8", newline="") as file,
+            ):
+                write_table(table, path.suffix[1:], file)
+            print(path)
+        with whole_or_absent(folder / _file_name("warnings", output_format)) as partial:
+            partial.write_text("".join(f"{each}\n" for each in warnings), encoding="utf-8")
     elif output_format == "json" and len(names) > 1:
         print("".join(json_pieces(tables)))
     else:
@@ -118,6 +133,12 @@ def _tables(
             say(f"{name} is empty. It needs {ASSEMBLERS[name].fed_by}.")
     warn(warnings)
     return report_failures({name: results[name] for name in results.keys() - tables.keys()})
+
+
+def _file_name(table: str, output_format: str) -> str:
+    if table == "warnings":
+        return "warnings.txt"
+    return f"{table}.json" if output_format == "json" else f"{table}.csv"
 
 
 def _make_folder(folder: Path) -> None:

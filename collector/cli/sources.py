@@ -70,6 +70,11 @@ def open_sources(
 
 
 def refuse_source(output: Path, sources: tuple[Path, ...]) -> None:
+    """Raises InputError if `output` is a source, or one of any run's own files."""
+    from collector.store.layout import owning_run
+
+    if (run := owning_run(output)) is not None:
+        raise InputError(f"{output} is among the files of the run {run}. Choose another name.")
     if any(output.exists() and source.exists() and output.samefile(source) for source in sources):
         raise InputError(f"{output} is one of the sources. Choose another name.")
 
