@@ -71,7 +71,9 @@ def _status() -> int:
         return 2
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "collector"
-        say(f"{error.format_message()} See `{command} --help`.")
+        message = error.format_message().replace("\n\t", " ")  # click lists choices one a line
+        full_stop = "" if message.endswith((".", "?", ")")) else "."
+        say(f"{message}{full_stop} See `{command} --help`.")
         return 2
     except CollectorError as error:
         say(str(error))

@@ -98,9 +98,17 @@ def test_the_demo_shows_operators_ranges_and_dumps():
         (["summary", "absent"], "does not exist"),
         (["summary", ".", "--table", "task_tme"], "Did you mean 'task_time'"),
         (["import", __file__], "is not a trace"),
+        (["export", ".", "-o", "out"], "perfetto, msprof, npy, ascend-dump. See"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_bad_usage_gets_one_line_with_its_remedy_and_leaves_nothing(arguments, remedy):
     assert remedy in refused(*arguments)
     assert os.listdir() == []
+
+
+def test_a_flag_at_its_default_value_outranks_the_config():
+    Path("c.toml").write_text("capture.launch-skip = 1")
+    job = python("for name in 'ab':\n with collector.span(name, kind='op'): pass")
+    cli("run", "-o", "r", "--config", "c.toml", "--launch-skip", 0, *job)
+    assert names(collector.open_run("r")) == ["a", "b"]
