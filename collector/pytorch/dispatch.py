@@ -1,13 +1,14 @@
 """The fallback for the C++ observer: a dispatch mode. It sees one thread's outermost operators."""
 
 import ctypes
+import sys
 from typing import Any, ClassVar
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from collector.client.frame import Frame, new_frame
-from collector.client.interrupts import complete, ignoring
+from collector.client.interrupts import always_starts, complete, ignoring
 from collector.client.recorder import Recorder
 from collector.protocol.operators import OVERWRITING
 from collector.pytorch import calls
@@ -16,6 +17,7 @@ from collector.pytorch.hooks import safely, untraced
 
 MAX_LISTED = 30
 MAX_SHAPED_LABELS = 80_000
+_BEGIN_RANGE, _END_RANGE = "profiler::_record_function_enter", "profiler::_record_function_exit"
 # Kineto's words, where they are not torch's own.
 _DTYPES = {
     torch.float32: "float",
@@ -41,7 +43,7 @@ class DispatchObserver:
         self._in_graph = ctypes.c_int32()
         self._unrecorded = 0
         self._mode = _Mode()
-        self._ranges: list[tuple[object, Frame]] = []
+        self.ranges: list[tuple[object, Frame]] = []  # that are open, by torch's handle
 
     def resume(self) -> None:
         DispatchObserver.active = self
@@ -80,14 +82,11 @@ class DispatchObserver:
 
     def call(self, operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         recorder, name = self.recorder, operator._schema.name
-        if name == "profiler::_record_function_exit":
-            complete(self._end_range, arguments[0])
-        if name.startswith("profiler::") or not recorder.gate.admits(recorder.step):
-            self._unrecorded += not name.startswith("profiler::")
-            result = operator(*arguments, **options)
-            if name.startswith("profiler::_record_function_enter"):
-                self._begin_range(result, arguments[0])
-            return result
+        if name.startswith("profiler::"):
+            return self._follow_range(name, operator, arguments, options)
+        if not recorder.gate.admits(recorder.step):
+            self._unrecorded += 1
+            return operator(*arguments, **options)
         self.has_shed_shapes |= recorder.writer.label_count >= MAX_SHAPED_LABELS
         details = () if self.has_shed_shapes else ("", "", "", "", *_describe(arguments))
         attributes = _collective(name, arguments) if name.startswith("c10d::") else None
@@ -108,21 +107,33 @@ class DispatchObserver:
         finally:
             complete(recorder.end, frame)
 
-    def _begin_range(self, handle: object, name: str) -> None:
-        frame = new_frame(self.recorder)
-        try:
-            self.recorder.begin(frame, name, "range")
-        except BaseException:
-            complete(self.recorder.end, frame)
-            raise
-        self._ranges += [(handle, frame)]
+    def _follow_range(
+        self, name: str, operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> Any:
+        """`record_function` begins and ends its range with operators of its own."""
+        if name == _END_RANGE:
+            self._end_range(arguments[0])
+        result = operator(*arguments, **options)
+        if name.startswith(_BEGIN_RANGE):
+            frame = new_frame(self.recorder)
+            self.ranges += [(result, frame)]
+            self.recorder.begin(frame, arguments[0], "range")
+        return result
 
     def _end_range(self, handle: Any) -> None:
-        for at in reversed(range(len(self._ranges))):
-            if hash(self._ranges[at][0]) == hash(handle):  # a new wrapper of the same object
-                self.recorder.end(self._ranges[at][1])
-                del self._ranges[at]
+        for at in reversed(range(len(self.ranges))):
+            if hash(self.ranges[at][0]) == hash(handle):  # a new wrapper of the same object
+                self.recorder.end(self.ranges[at][1])
+                del self.ranges[at]
                 return
+
+    def end_broken_range(self, operator: Any, arguments: tuple[Any, ...], were_open: int) -> None:
+        """After a call that was cut short: torch will not ask again for its range to end."""
+        name = operator._schema.name
+        if name == _END_RANGE:
+            self._end_range(arguments[0])
+        elif name.startswith(_BEGIN_RANGE) and len(self.ranges) > were_open:
+            self._end_range(self.ranges[-1][0])
 
 
 class _Mode(TorchDispatchMode):  # type: ignore[misc]
@@ -137,13 +148,20 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
         return False  # `untraced` does that without importing dynamo
 
     @untraced
+    @always_starts
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        observer = DispatchObserver.active
-        if observer is None or not hasattr(func, "_schema"):
-            return func(*args, **kwargs or {})
-        return observer.call(func, args, kwargs or {})
+        observer, were_open = DispatchObserver.active, sys.maxsize
+        try:
+            if observer is None or not hasattr(func, "_schema"):
+                return func(*args, **kwargs or {})
+            were_open = len(observer.ranges)
+            return observer.call(func, args, kwargs or {})
+        except BaseException:
+            if observer is not None and hasattr(func, "_schema"):
+                complete(observer.end_broken_range, func, args, were_open)
+            raise
 
 
 def _checked(
