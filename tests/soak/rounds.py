@@ -5,6 +5,8 @@ import contextlib
 import os
 import random
 import resource
+import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -13,22 +15,33 @@ import numpy as np
 import pyarrow.compute as pc
 
 import collector
+from collector.analysis.faults import fault_reports
 from tests.proxy import Proxy
 from tests.soak import job
 from tests.soak.job import ACKED_SPANS, ACKED_TURNS, BATCH, BEGUN, OBEYED, ORDER, SPANS, TURNS
-from tests.support import PATIENCE_S, Service, eventually, rows
+from tests.support import COLLECTOR, PATIENCE_S, Service, eventually, rows
 
-FAULTS = ("kill_a_job", "kill_the_service", "cut_the_link", "fill_the_disk", "tear_the_log")
+FAULTS = (
+    "kill_a_job",
+    "kill_the_service",
+    "cut_the_link",
+    "fill_the_disk",
+    "tear_the_log",
+    "interrupt_the_jobs",
+    "kill_a_group",
+    "damage_a_sealed_file",
+)
 
 
 class Round:
     def __init__(self, seed, folder, service, link):
         self.random, self.service, self.link = random.Random(seed), service, link
-        self.modes, self.states = [], []
+        self.folder, self.modes, self.states = folder, [], []
+        self.damages = 0  # to be done once the run is sealed
         for rank, address in enumerate([service.address, link.address, service.address]):
             self.modes.append(self.random.choice(["block", "drop"]))
             self.states.append(np.memmap(path := folder / f"state{rank}", np.int64, "w+", shape=8))
-            command = [sys.executable, job.__file__, address, path, str(rank), self.modes[-1]]
+            command = [sys.executable, job.__file__, path, str(rank), self.modes[-1], address]
             service.jobs.append(subprocess.Popen(command, stderr=subprocess.DEVNULL))
         eventually(lambda: all(state[ACKED_SPANS] for state in self.states))
 
@@ -85,6 +98,47 @@ class Round:
         self.service.start()
         self.order(job.WORK)
 
+    def interrupt_the_jobs(self):
+        for _ in range(100):
+            self.random.choice(self.service.jobs).send_signal(signal.SIGUSR1)
+            time.sleep(self.random.uniform(0, 0.003))
+
+    def kill_a_group(self):
+        """That of a fourth job, with its `collector run`. Its run is checked at once."""
+        folder = self.folder / f"group{self.random.random()}"
+        state = np.memmap(path := f"{folder}.state", np.int64, "w+", shape=8)
+        command = [*COLLECTOR, "run", "-o", folder, "--kernel-name", "kept"]
+        command += [sys.executable, job.__file__, path, "0", "block"]
+        with subprocess.Popen(command, process_group=0) as group:
+            eventually(lambda: state[TURNS])
+            self.wait_a_moment()
+            os.killpg(group.pid, signal.SIGKILL)
+        eventually(lambda: '"closed"' in next(folder.glob("parts/*/part.json")).read_text())
+        run = collector.open_run(folder)
+        [client] = rows(run, "clients")
+        _check(run, client, state, -signal.SIGKILL)
+        assert (client["state"], client["spans_dropped"]) == ("ended", 0), client
+        assert [report["kind"] for report in fault_reports(run._dataset)] == ["crash"]
+
+    def damage_a_sealed_file(self):
+        self.damages += 1
+
+    def check_damage(self, whole):
+        """In a copy of the run, one file loses a bit, its end, or its life."""
+        copy = self.folder / "damaged"
+        shutil.rmtree(copy, ignore_errors=True)
+        shutil.copytree(whole.path, copy, ignore=shutil.ignore_patterns("*.safetensors"))
+        path = self.random.choice(sorted(copy.glob("parts/*/tables/*/*.parquet")))
+        data, at = bytearray(path.read_bytes()), self.random.randrange(path.stat().st_size)
+        data[at] ^= 1 << self.random.randrange(8)
+        path.unlink()
+        if (left := self.random.choice([data, data[:at], None])) is not None:
+            path.write_bytes(left)
+        run = collector.open_run(copy)
+        assert any(str(path) in each for each in run.warnings), (path, run.warnings)
+        has_all_spans = len(run.table("spans")) == whole.spans.stored
+        assert has_all_spans == (path.parent.name != "spans"), path
+
     def finish(self):
         self.order(job.END)
         statuses = [process.wait(PATIENCE_S) for process in self.service.jobs]
@@ -109,13 +163,15 @@ def play(seed, folder, faults=None):
         game.wait_a_moment()
         statuses = game.finish()
     run = collector.open_run(service.output / "run")
-    may_drop = {"fill_the_disk", "tear_the_log"} & set(faults)
+    may_drop = {"fill_the_disk", "tear_the_log", "interrupt_the_jobs"} & set(faults)
     clients = sorted(rows(run, "clients"), key=lambda client: client["rank"])
     for client, state, status, mode in zip(clients, game.states, statuses, game.modes, strict=True):
         _check(run, client, state, status)
         if mode == "block" and not may_drop and status == 0:
             assert client["spans_dropped"] == 0, client
     assert bool(run.spans.dropped) == any("spans were dropped" in w for w in run.warnings[:1])
+    for _ in range(game.damages):
+        game.check_damage(run)
     fates = {name: getattr(run.spans, name) for name in ("stored", "filtered", "dropped")}
     return collections.Counter(faults) + collections.Counter(fates)
 
@@ -135,8 +191,11 @@ def _check(run, client, state, status):
     acknowledged = (kernels < turns * BATCH).sum() + (hosts <= turns * SPANS).sum()
     assert acknowledged >= state[ACKED_SPANS], "an acknowledged span is missing"
     for call in dumps["call"].to_pylist()[-20:]:
-        assert np.array_equal(run.load_dump(call, rank=client["rank"])["input.0"], job.tensor(call))
+        tensor = run.load_dump(call, rank=client["rank"])["input.0"]
+        assert call <= tensor[0] <= call + state[job.RAISED], "a dump has another's number"
+        assert np.array_equal(tensor, job.tensor(tensor[0]))
     if status == 0:
+        assert state[job.RAISED] == state[job.CAUGHT], "an exception did not reach the job"
         assert client["state"] == "closed", client
     if client["state"] == "cut":
         assert "the tail is unknown" in "".join(run.warnings)
