@@ -24,13 +24,13 @@ WARM_COMMANDS = {"diff", "dumps", "export", "faults", "import", "nan", "report",
 
 
 def cli(*arguments, status=0, **options):
-    """With options for `subprocess.run`, every command gets a new interpreter."""
+    """With options for `subprocess.run`, it gets a new interpreter. A `status` of None is any."""
     arguments = list(map(str, arguments))
     if options or arguments[0] not in WARM_COMMANDS:
         done = subprocess.run([*COLLECTOR, *arguments], capture_output=True, text=True, **options)
     else:
         done = warm.run(arguments)
-    assert done.returncode == status, f"status {done.returncode}\n{done.stdout}\n{done.stderr}"
+    assert status in (None, done.returncode), f"{done.returncode}\n{done.stdout}\n{done.stderr}"
     return done
 
 
@@ -62,6 +62,13 @@ def eventually(condition):
 def memory_mb(pid, field="VmHWM"):
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+
+def is_running(pid):
+    try:
+        return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return False
 
 
 def _is_stopped(pid):

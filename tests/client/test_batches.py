@@ -1,8 +1,10 @@
+import time
+
 import numpy as np
 import pytest
 
 import collector
-from tests.support import fates, rows
+from tests.support import fates, names, rows
 
 
 def test_a_batch_larger_than_a_packet_is_stored_in_order(record):
@@ -37,3 +39,13 @@ def test_wrong_arguments_are_refused_even_without_a_service(arguments, options, 
     client = collector.connect("unix:absent.sock")
     with client, pytest.raises(collector.InputError, match=cause):
         client.add_spans(*arguments, **options)
+
+
+def test_the_launch_count_is_one_for_timed_and_added_operators(record):
+    def work(client):
+        for number in range(5):
+            with client.span(f"timed {number}", kind="op"):
+                pass
+            client.add_spans(f"added {number}", [time.monotonic_ns()], 1, kind="op")
+
+    assert names(record(work, launch_count=3)) == ["timed 0", "added 0", "timed 1"]

@@ -126,3 +126,13 @@ def test_narrow_floats_are_decoded_as_ml_dtypes_does(name):
     for value in every[:: 1 if dtype.itemsize == 1 else 127]:
         ours, theirs = measured(np.array([value])), measured(np.array([value], np.float32))
         assert ours | {"checksum": ""} == theirs | {"checksum": ""}
+
+
+def test_device_minus_one_is_the_host_and_a_lower_one_is_refused(record):
+    def work(client):
+        client.dump("host", [1], device=-1)
+        client.dump("nowhere", [1], device=-2)
+
+    run = record(work)
+    assert [(dump["name"], dump["device"]) for dump in rows(run, "dumps")] == [("host", None)]
+    assert fates(run.dumps) == (1, 0, 1)

@@ -1,5 +1,6 @@
 """A node that is not ours has the same powers, and cannot harm the others."""
 
+import asyncio
 import importlib.metadata
 import sys
 
@@ -77,6 +78,10 @@ async def raises(spans, context):
     raise SystemExit
 
 
+async def is_cancelled(spans, context):
+    raise asyncio.CancelledError
+
+
 async def hangs(spans, context):
     await trio.sleep_forever()
 
@@ -89,7 +94,9 @@ async def appends_nonsense(spans, context):
     context.append("../table", {"a": [object()]})
 
 
-@pytest.mark.parametrize("handle", [raises, hangs, returns_nonsense, appends_nonsense])
+@pytest.mark.parametrize(
+    "handle", [raises, is_cancelled, hangs, returns_nonsense, appends_nonsense]
+)
 def test_a_bad_node_is_named_and_loses_nothing(handle, tmp_path):
     (tmp_path / "c.toml").write_text("service.node-timeout-s = 1")
     run = through(node(handle), config="c.toml")
@@ -130,6 +137,8 @@ def test_the_example_node_is_loaded_from_its_config():
         ("[[node]]\nuse = 'os:getcwd'", "must be a subclass"),
         ("[[node]]\nuse = 'absent:Node'", "cannot load the node"),
         ("[store", "not valid TOML"),
+        pytest.param(f"capture.launch-count = {'9' * 5000}", "over 64 bits", id="5,000 digits"),
+        pytest.param(f"service.max-clients = 0x{'f' * 5000}", "over 64 bits", id="in hexadecimal"),
     ],
 )
 def test_a_wrong_config_names_its_cause(text, message, tmp_path):

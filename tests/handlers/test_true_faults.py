@@ -1,0 +1,144 @@
+"""No false alarm, no missed hang, and no wrong place."""
+
+import contextlib
+import os
+import signal
+import subprocess
+
+import pytest
+
+import collector
+from collector.analysis.faults import fault_reports
+from tests.support import COLLECTOR, cli, cli_json, eventually, script
+
+
+@contextlib.contextmanager
+def first_hang(code):
+    """The report of a job's hang, while that lasts."""
+
+    def reports():
+        has_begun = os.path.exists("r/parts")
+        return has_begun and fault_reports(collector.open_run("r")._dataset)
+
+    command = [*COLLECTOR, "run", "-o", "r", "--hang-timeout", "2", *script(code)]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL, process_group=0) as run:
+        try:
+            yield eventually(lambda: [each for each in reports() or () if not each["recovered"]])[0]
+        finally:
+            os.killpg(run.pid, signal.SIGTERM)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_a_pool_that_ends_its_workers_is_no_fault(method):
+    job = script(f"""
+        import collector, multiprocessing
+        def work(number):
+            with collector.span("work"): return number
+        if __name__ == "__main__":
+            with multiprocessing.get_context({method!r}).Pool(2) as pool: pool.map(work, range(20))
+    """)
+    cli("run", "-o", "r", *job)
+    assert collector.open_run("r").spans.stored == 20
+    assert cli("faults", "r").stdout == "No faults.\n"
+
+
+@pytest.mark.parametrize(
+    "work",
+    ["rows = [[number] for number in range(20_000)]; gc.collect()", "model(torch.ones(4))"],
+    ids=["busy in Python", "an evaluation outside the chosen steps"],
+)
+def test_work_that_records_nothing_is_no_hang(work):
+    job = script(f"""
+        import collector, gc, time, torch
+        model = torch.nn.Linear(4, 1)
+        with collector.step(0): model(torch.ones(4))
+        with collector.step(1):
+            end = time.monotonic() + 5
+            while time.monotonic() < end: {work}
+    """)
+    cli("run", "-o", "r", "--hang-timeout", 2, "--steps", 0, *job)
+    assert cli("faults", "r").stdout == "No faults.\n"
+
+
+@pytest.mark.parametrize(
+    "ending",
+    ["atexit.register(stuck)", "kept = type('Kept', (), {'__del__': stuck})()"],
+    ids=["an exit handler", "a destructor"],
+)
+def test_a_hang_at_exit_is_reported_and_then_the_signal(ending):
+    code = f"""
+        import atexit, gc, signal
+        def stuck(*_, pause=signal.pause): pause()
+        {ending}
+        atexit.unregister(gc.freeze)  # of the tests' jobs; it would skip the destructor
+        import collector
+        with collector.span("work"): pass
+    """
+    with first_hang(code) as report:
+        assert report["at_exit"] and report["where"].endswith("job.py:3")
+    reports = cli_json("faults", "r", status=1)
+    assert [(each["kind"], each["cause"][:7]) for each in reports] == [
+        ("hang", "no prog"),
+        ("crash", "SIGTERM"),
+    ]
+
+
+def test_a_stuck_stepping_thread_is_reported_while_a_side_thread_works():
+    code = """
+        import collector, signal, threading, time
+        def send_metrics():
+            while True:
+                with collector.span("metrics"): time.sleep(0.01)
+        threading.Thread(target=send_metrics, daemon=True).start()
+        for number in range(3):
+            with collector.step():
+                if number == 2: signal.pause()
+    """
+    with first_hang(code) as report:
+        assert (report["step"], report["where"][-8:]) == (2, "job.py:9")
+        assert "Other threads go on" in report["note"]
+
+
+def test_an_exception_is_not_taken_for_an_earlier_one_with_its_id():
+    job = script("""
+        import collector
+        for number in range(10):
+            with collector.step():
+                try:
+                    with collector.span("retry"):
+                        if number == 3: raise ValueError("handled")
+                except ValueError: pass
+        raise ValueError("not handled")
+    """)
+    cli("run", "-o", "r", *job, status=1)
+    [report] = cli_json("faults", "r", status=1)
+    assert (report["step"], report["after_step"], report["threads"]) == (None, 9, [])
+
+
+def test_a_report_leads_with_the_jobs_own_line_and_no_traceback_has_our_frames():
+    job = script("""
+        import torch
+        model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Sequential(torch.nn.Linear(4, 1)))
+        def train(batch):
+            return model(batch)
+        train(torch.ones(2, 3))
+    """)
+    alone = subprocess.run(job, capture_output=True, text=True).stderr
+    assert alone[alone.index("Traceback") :] in cli("run", "-o", "r", *job, status=1).stderr
+    text = cli("faults", "r", status=1).stdout
+    assert text.splitlines()[1].endswith("job.py:5 in train: return model(batch)")
+    assert "/collector/" not in cli_json("faults", "r", status=1)[0]["traceback"]
+
+
+def test_a_data_worker_that_crashes_is_named_as_one_with_its_line():
+    job = script("""
+        import ctypes, torch
+        class Data(torch.utils.data.Dataset):
+            def __len__(self): return 4
+            def __getitem__(self, index): return ctypes.string_at(0) if index == 2 else index
+        list(torch.utils.data.DataLoader(Data(), num_workers=1))
+    """)
+    cli("run", "-o", "r", *job, status=1)
+    headline, place, *_ = cli("faults", "r", status=1).stdout.splitlines()
+    assert headline.startswith("a data worker of rank 0") and headline.endswith("died: SIGSEGV")
+    assert "job.py:5 in __getitem__" in place

@@ -1,0 +1,64 @@
+"""The first release's client works with today's service, and today's client with its service."""
+
+import io
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+
+import pytest
+
+from tests.support import REPOSITORY, Service, by_name, cli_json, fates
+
+RELEASE = "4eae250c38ea"
+JOB = """
+    print(collector.__file__)
+    with collector.connect(run="run") as client:
+        with client.step(3), client.span("outer", attributes={"a": 1}):
+            client.add_spans(["kept", "other"], [1, 2], 5)
+            client.dump("kept", [[1.0, 2.0]])
+            client.mark("forward_start")
+            with client.launch("kept") as launch: assert launch.capture
+        assert client.flush().filtered == 1
+        with client.span("last"): 1 / 0
+"""
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    """A folder from which that release can be imported."""
+    command = ["git", "-C", REPOSITORY, "archive", RELEASE, "collector", "handlers", "configs"]
+    if not shutil.which("git") or (done := subprocess.run(command, capture_output=True)).returncode:
+        pytest.skip(f"this checkout's history lacks the commit {RELEASE}")
+    folder = tmp_path_factory.mktemp("release")
+    with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
+        archive.extractall(folder, filter="data")
+    for name in ("handlers", "configs"):
+        (folder / name).rename(folder / "collector" / name)
+    return folder
+
+
+@pytest.mark.parametrize("transport", ["shared memory", "tcp"])
+@pytest.mark.parametrize("old", ["client", "service"])
+def test_either_side_may_be_old(release, old, transport, tmp_path):
+    as_released = ["env", f"PYTHONPATH={release}"]
+    prefixes = {side: as_released * (side == old) for side in ("client", "service")}
+    options = {"remote": "tcp:0", "prefix": prefixes["service"]}
+    with Service(tmp_path, "--kernel-name", "kept", **options) as service:
+        address = service.remote if transport == "tcp" else service.address
+        out = service.run_job(JOB, 1, prefix=prefixes["client"], COLLECTOR_ADDRESS=address)
+        run = service.closed_run()
+    assert out.startswith(str(release)) == (old == "client")
+    assert any(run.path.glob("parts/*/checksums")) == (old == "client")
+    assert (fates(run.spans), fates(run.dumps), run.warnings) == ((5, 1, 0), (1, 0, 0), [])
+    assert by_name(run)["outer"]["step"] == 3 and run.load_dump(0)["input.0"].tolist() == [1, 2]
+    [fault] = cli_json("faults", run.path, status=1)
+    assert fault["cause"].startswith("ZeroDivisionError")
+
+
+def test_the_first_release_reads_a_run_of_today(release, record):
+    run = record(lambda client: client.add_spans("k", [1, 2], 5))
+    code = f"import collector; print(collector.open_run({str(run.path)!r}).table('spans').num_rows)"
+    environment = os.environ | {"PYTHONPATH": str(release)}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"2\n"

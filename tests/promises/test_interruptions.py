@@ -1,0 +1,105 @@
+"""An exception from the job's signal handler reaches the job, and leaves the recording whole."""
+
+import collections
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+import collector
+from tests.support import cli, fates, rows
+
+JOB = Path(__file__).with_name("interrupted_job.py")
+
+
+def interrupt(work, *options, times=300, within_s=0.001, **variables):
+    job = [sys.executable, JOB, work, times, within_s]
+    done = cli("run", "-o", "r", *options, "--", *job, env=os.environ | variables)
+    assert done.stdout.split() == [str(times)] * 2
+    assert "a hook failed" not in done.stderr and "Exception ignored" not in done.stderr
+    run = collector.open_run("r")
+    spans = rows(run)
+    probes = [span for span in spans if span["name"] == "probe"]
+    assert len(probes) == 2 * times
+    assert {span["parent"] for span in probes} == {None}, "a span was left open"
+    assert not [span for span in spans if span["unfinished"] or span["duration_ns"] < 0]
+    assert len({(span["client"], span["id"]) for span in spans}) == len(spans)
+    assert sum(dump["name"] == "probe" for dump in rows(run, "dumps")) == 2 * times
+    assert fates(run.spans)[2] == 0 and fates(run.dumps)[2] <= times
+    return run
+
+
+def parents(run):
+    """For each name, the names of its spans' parents."""
+    spans = {(span["client"], span["id"]): span for span in rows(run)}
+    found = collections.defaultdict(set)
+    for (client, _), span in spans.items():
+        parent = span["parent"] and spans[client, span["parent"]]["name"]
+        found[span["name"]].add(parent)
+    return found
+
+
+@pytest.mark.parametrize("work", ["spans", "python_spans"])
+def test_in_spans(work):
+    found = parents(interrupt(work, within_s=0.0002))
+    assert found == {"probe": {None}, "outer": {None}, "inner": {"outer"}}
+
+
+def test_in_steps_attributes_and_decorated_functions():
+    run = interrupt("steps_and_decorators")
+    assert {span["step"] for span in rows(run) if span["name"] == "probe"} == {None}
+    found = parents(run)
+    assert (found["function"], found["outer"], found["step"]) == ({"outer"}, {"step"}, {None})
+
+
+def test_in_the_first_use_of_a_name():
+    spans = sorted(rows(interrupt("new_names")), key=lambda span: span["start_ns"])
+    numbers = [int(span["name"].split()[1]) for span in spans if span["name"] != "probe"]
+    assert numbers == sorted(set(numbers))
+
+
+def test_in_dumps_batches_rows_and_launches():
+    run = interrupt("client_calls", within_s=0.003)
+    calls = [dump["call"] for dump in rows(run, "dumps") if dump["name"] == "dump"]
+    sums = [row for row in rows(run, "tensors") if row["shape"] == [5000]]
+    assert len(sums) == len(calls) > 0 and {row["mean"] for row in sums} == {1}
+
+
+def test_in_a_flush():
+    interrupt("flushes", times=100, within_s=0.005)
+
+
+def test_in_connecting_and_closing():
+    run = interrupt("connections", times=30, within_s=0.03)
+    assert {client["state"] for client in rows(run, "clients")} == {"closed"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "",
+        "--find-nan",
+        "--find-nan --level module",
+        "--dump stats --level step",
+        "--device-kernels on",
+    ],
+    ids=lambda options: options or "plain",
+)
+def test_in_torchs_hooks(options):
+    run = interrupt("training", *options.split(), times=150, within_s=0.003)
+    found = parents(run)
+    assert (found["Sequential"], found["1.0"], found["backward"]) == ({None}, {"1"}, {None})
+    steps = [span["step"] for span in rows(run) if span["kind"] == "step"]
+    assert len(steps) == len(set(steps)) > 0
+
+
+def test_in_the_hook_of_a_machine_without_a_compiler(tmp_path):
+    no_compiler = {"CXX": "/absent", "COLLECTOR_CACHE": str(tmp_path / "cache")}
+    run = interrupt("training", times=150, within_s=0.005, **no_compiler)
+    assert {"name": "hook", "value": "python"}.items() <= rows(run, "facts")[-1].items()
+    assert parents(run)["aten::relu"] == {"1.0"}
+
+
+def test_in_a_garbage_collection():
+    assert "garbage collection" in parents(interrupt("garbage_collections", within_s=0.0002))
