@@ -12,6 +12,7 @@ from collector.store import journal, layout
 from collector.store.history import History
 from collector.store.schema import SCHEMAS, ClientRecord, conform
 from collector.store.segments import PartContents, Segment
+from collector.store.tensor_file import data_bytes
 
 
 class RunFolder:
@@ -34,6 +35,10 @@ class RunFolder:
         for part in sorted({*noted} - {*parts}):
             self._note(f"{part} is missing, with all that its service stored.")
         self.clients = self._newest_records()
+        for index, part in enumerate(parts):
+            has_clients = any(each.clients for each in self._segments if each.part == index)
+            if self.part_states[index] in ("crashed", "recovered") and not has_clients:
+                self._note(f"the service of {part} was killed, and all that it wrote is missing.")
 
     @property
     def has_checksums(self) -> bool:
@@ -56,9 +61,16 @@ class RunFolder:
                     f"{counted - found:,} of the {counted:,} {what} that were stored in "
                     f"{self.path} are missing from its files."
                 )
-        paths = self.table("dumps")["path"].drop_null().to_pylist()
-        if gone := [each for each in paths if not (self.path / each).exists()]:
-            self._note(f"{len(gone):,} dump files are missing, such as {self.path / gone[0]}.")
+        self._check_dump_files()
+
+    def _check_dump_files(self) -> None:
+        """By their sizes. Their checksums are checked as their data is read."""
+        dumps = self.table("dumps").select(["path", "size_bytes"]).drop_null().to_pylist()
+        found = {self.path / each["path"]: each["size_bytes"] for each in dumps}
+        if gone := [path for path in found if not path.exists()]:
+            self._note(f"{len(gone):,} dump files are missing, such as {gone[0]}.")
+        if cut := [p for p, size in found.items() if p.exists() and data_bytes(p) != size]:
+            self._note(f"{len(cut):,} dump files are cut or damaged, such as {cut[0]}.")
 
     def load(self) -> None:
         """Reads it all into memory, for a process that cannot see its files."""

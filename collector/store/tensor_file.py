@@ -48,6 +48,15 @@ def load_dump(path: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
         raise InputError(f"the dump {path} is cut or damaged: {error!s:.100}.") from None
 
 
+def data_bytes(path: os.PathLike[str]) -> int | None:
+    """The size of what follows a dump's header. None if the file cannot be read."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return os.fstat(file.fileno()).st_size - 8 - int.from_bytes(file.read(8), "little")
+    except OSError:
+        return None
+
+
 def load_checked(path: str, checksums: Mapping[str, str]) -> dict[str, NDArray[Any]]:
     tensors = load_dump(path)
     for name, checksum in checksums.items():

@@ -1,5 +1,6 @@
 """A damaged run never reads as whole, and no command damages one."""
 
+import os
 import random
 import shutil
 from pathlib import Path
@@ -72,12 +73,20 @@ def test_a_missing_part_is_named(part):
     assert warned() == [f"{part} is missing, with all that its service stored."]
 
 
-def test_the_missing_log_of_a_killed_service_is_named(service):
+def test_a_cut_dump_is_named(part):
+    [path] = part.glob("files/**/*.safetensors")
+    os.truncate(path, path.stat().st_size - 1)
+    assert warned() == [f"1 dump files are cut or damaged, such as {path}."]
+
+
+def test_the_emptied_or_missing_log_of_a_killed_service_is_named(service):
     with collector.connect(service.address, run="run") as client:
         client.add_spans("k", [1], [1])
         client.flush()
         service.kill()
     [log] = service.output.rglob("*.log")
+    os.truncate(log, 0)
+    assert "all that it wrote is missing" in collector.open_run(service.output / "run").warnings[0]
     log.unlink()
     assert f"{log} is missing" in "".join(collector.open_run(service.output / "run").warnings)
 
