@@ -55,6 +55,7 @@ class _Client:
         self.reports = 0
         self.watch = Watch(context)
         self.hang: tuple[int, int] | None = None  # while it lasts: its number, and when it began
+        self.hang_reported_ns: int | None = None  # of the latest one
         self.unsent = Totals()
         self.oom_kills = _oom_kills()
 
@@ -156,6 +157,7 @@ class Faults(Node):
             open_spans = history.describe(snapshot.open_spans)
         has_unchosen_steps = options.steps is not None and client.unsent.spans_filtered > 0
         has_loop = history.has_steps or has_unchosen_steps or bool(client.collectives.groups)
+        watch.add_workers(self._pool_workers(context))
         stall = watch.stall(open_spans, options.hang_timeout, has_loop)
         if stall is None or client.hang is not None:
             return
@@ -170,6 +172,7 @@ class Faults(Node):
                 "It holds the GIL, or its link is down."
             )
         client.hang = client.reports, watch.progress_ns
+        client.hang_reported_ns = context.client.now_ns()
         cause = f"no progress for {stall.seconds:.1f} s"
         _report(client, context, "hang", cause, details, history.step)
 
@@ -181,6 +184,13 @@ class Faults(Node):
             if other.run is run and not is_known:
                 ledgers[other.client.rank] = each.collectives
         return ledgers
+
+    def _pool_workers(self, context: Context) -> Iterator[Watch]:
+        """Those that this process may have started. A data loader's are not among them."""
+        for other, each in self._clients.items():
+            is_near = (other.run, other.client.host) == (context.run, context.client.host)
+            if each.is_in_a_pool and not each.role and is_near and other is not context:
+                yield each.watch
 
     def _busy_workers(self, context: Context) -> Iterator[dict[str, Any]]:
         """A rank that waits for data is stuck where one of its loader's workers is."""
@@ -281,6 +291,9 @@ def _report(
     number, client.reports = client.reports, client.reports + 1
     time_ns = context.client.now_ns()
     details = details | {"role": client.role} if client.role else details
+    if kind in ("crash", "exception") and client.hang_reported_ns is not None:
+        # Spans also end as an exception leaves them. Only a job that has gone on starts new ones.
+        details |= {"worked_since_hang": client.watch.latest_start_ns > client.hang_reported_ns}
     row = {
         "client": context.client.id,
         "number": number,

@@ -20,6 +20,10 @@ _OURS = re.compile(r"/collector/(client|pytorch)/")
 _WAITS_FOR_THREADS = re.compile(
     r"/threading\.py:\d+ in (join|_shutdown)$|/concurrent/futures/_base\.py:"
     r"|/multiprocessing/pool\.py:|/queue\.py:\d+ in join$| in _engine_run_backward$"
+    r"|/asyncio/base_events\.py:\d+ in _run_once$"
+)
+_WAITS_FOR_PROCESSES = re.compile(
+    r"/multiprocessing/(pool\.py:|(process|spawn)\.py:\d+ in join$)|/concurrent/futures/_base\.py:"
 )
 
 
@@ -50,6 +54,11 @@ def signs(text: str) -> Signs:
 def waits_for_threads(frames: list[str]) -> bool:
     innermost = frames[-3:]
     return any(map(_WAITS_FOR_THREADS.search, innermost))
+
+
+def waits_for_processes(frames: list[str]) -> bool:
+    innermost = frames[-4:]
+    return any(map(_WAITS_FOR_PROCESSES.search, innermost))
 
 
 def was_terminated(text: str) -> bool:

@@ -40,7 +40,7 @@ def fault_reports(dataset: Dataset) -> list[Report]:
             continue
         if row["kind"] in _ENDINGS and row["client"] in resumed:
             hang, time_ns = resumed.pop(row["client"])
-            if row["time_ns"] - time_ns < UNWINDING_NS:
+            if row["time_ns"] - time_ns < UNWINDING_NS and not details.get("worked_since_hang"):
                 hang["recovered"] = None
         if details.get("lost") and (client.state != "cut" or row != last[row["client"]]):
             continue  # only its link was down
@@ -79,7 +79,10 @@ def _frames(report: Report) -> list[Line]:
     likely = [each for each in stacks if each.get("has_crashed")]
     likely += [each for thread in threads if thread for each in stacks if each["thread"] == thread]
     likely += [each for each in stacks if each["name"] == "MainThread" or len(stacks) == 1]
-    return stack_lines(likely[0]["frames"], report.get("sources", {})) if likely else []
+    if report["kind"] == "hang":  # at exit, Python itself waits for the job's other threads
+        likely += stacks
+    found = (stack_lines(each["frames"], report.get("sources", {})) for each in likely)
+    return next((lines for lines in found if report["kind"] != "hang" or job_lines(lines)), [])
 
 
 def headline(report: Report) -> str:
@@ -93,7 +96,10 @@ def headline(report: Report) -> str:
         step = f" after step {report['after_step']}"
     if report.get("at_exit"):
         step = " at exit"
-    cause = report["cause"].partition("\n")[0][:300]
+    cause, _, rest = report["cause"].partition("\n")
+    if cause.rstrip().endswith(":"):  # its message starts on a later line
+        cause += rest.lstrip().partition("\n")[0]
+    cause = cause[:300]
     cause += f" in {report['kernel']}" if report["kind"] == "kernel" else ""
     recovered = f" (recovered: {report['recovered']})" if report.get("recovered") else ""
     verb = "died or was cut off" if "lost" in report else _VERBS.get(report["kind"], report["kind"])

@@ -117,8 +117,8 @@ class RecordedJob:
             return  # each of a thousand would read it all
         if not parts:
             say(
-                "the job recorded nothing. It must import torch, in a Python that heeds "
-                "PYTHONPATH, or mark its work with collector.span(...)."
+                "the job recorded nothing. If no reason is given above: it must import torch, in a "
+                "Python that heeds PYTHONPATH, or mark its work with collector.span(...)."
             )
             return
         dataset = Dataset([RunFolder(folder)])

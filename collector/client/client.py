@@ -293,6 +293,7 @@ class Client:
             if is_worker:
                 recorder.add_row("facts", name=STARTED_BY, value=WORKER_POOL)
                 recorder.stacks.report_termination()
+                _watch_worker()
             recorder.start()
             link = recorder.link
             if self._address is not None or not link.is_refused:
@@ -419,12 +420,26 @@ class _LastWord:
 
 def _begin_exit(last_word: _LastWord) -> None:
     last_word.is_due = True
-    for client in list(_clients):
-        if client._recorder is not None and hasattr(sys, "last_value"):
-            from collector.client.faults import report_exception, uncaught
+    if hasattr(sys, "last_value") and any(client._recorder for client in list(_clients)):
+        from collector.client.faults import uncaught
 
-            if (error := uncaught()) is not None:
-                report_exception(client._recorder, error)
+        if (error := uncaught()) is not None:
+            _report_to_all(error)
+
+
+@functools.cache
+def _watch_worker() -> None:
+    from collector.client.faults import watch_worker
+
+    watch_worker(_report_to_all)
+
+
+def _report_to_all(error: BaseException) -> None:
+    from collector.client.faults import report_exception
+
+    for client in list(_clients):
+        if client._recorder is not None:
+            report_exception(client._recorder, error)
 
 
 def _after_fork() -> None:

@@ -1,13 +1,14 @@
 """Signs that a process is at work although it records no span. They keep it from seeming hung."""
 
-import contextlib
 import opcode
 import sys
 import threading
 import time
-from pathlib import Path
+
+from collector.client.interrupts import ignoring
 
 BUSY_SHARE = 0.1  # of a core. A loop that polls takes less, and a crowded machine still gives it
+_HOLD_NS = 2_000_000  # twice this is less than the time after which Python passes the GIL on
 
 
 class BusyThreads:
@@ -33,8 +34,9 @@ class BusyThreads:
             seen[number] = used_ns, place
             used_before_ns, place_before = self._before.get(number, (0, None))
             instruction = opcode.opname[frame.f_code.co_code[max(frame.f_lasti, 0)]]
-            is_in_one_call = place == place_before and "CALL" in instruction
-            if used_ns - used_before_ns >= least_ns and not is_in_one_call:
+            may_be_one_call = place == place_before and "CALL" in instruction
+            is_using_a_core = used_ns - used_before_ns >= least_ns
+            if is_using_a_core and not (may_be_one_call and _runs_without_the_gil(number)):
                 busy.append(number)
         frames.clear()  # it holds this frame, and the cycle would keep the job's frames alive
         self._looked_ns, self._before = now_ns, seen
@@ -46,7 +48,22 @@ def is_exiting() -> bool:
     return not any(each.is_alive() and not each.daemon for each in threading.enumerate())
 
 
+def _runs_without_the_gil(thread: int) -> bool:
+    """A loop of short calls stops while we hold the GIL. One long native call goes on."""
+    _hold_the_gil()
+    before_ns = _used_ns(thread)
+    _hold_the_gil()
+    return _used_ns(thread) - before_ns > _HOLD_NS // 10
+
+
+def _hold_the_gil() -> None:
+    end_ns = time.monotonic_ns() + _HOLD_NS
+    while time.monotonic_ns() < end_ns:
+        pass
+
+
 def _used_ns(thread: int) -> int:
-    with contextlib.suppress(OSError, ValueError, IndexError):
-        return int(Path(f"/proc/self/task/{thread}/schedstat").read_bytes().split()[0])
+    """By Linux's number for a thread's clock. Asking pthreads would crash if it has just ended."""
+    with ignoring(OSError):
+        return time.clock_gettime_ns(~thread << 3 | 6)
     return 0

@@ -147,7 +147,8 @@ class Tracker:
                 if was_skipped and self.checker.is_on:
                     safely(self.checker.before_update, optimizer, scaler)
             finally:
-                self.steps.notice_update(optimizers)
+                if exits.error is None:  # an update that fails ends no step
+                    self.steps.notice_update(optimizers)
 
         if is_outermost := not thread.in_update:
             exits.append(after_update)

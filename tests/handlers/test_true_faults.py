@@ -9,7 +9,7 @@ import pytest
 
 import collector
 from collector.analysis.faults import fault_reports
-from tests.support import COLLECTOR, cli, cli_json, eventually, script
+from tests.support import COLLECTOR, Service, cli, cli_json, eventually, script
 
 
 @contextlib.contextmanager
@@ -44,8 +44,12 @@ def test_a_pool_that_ends_its_workers_is_no_fault(method):
 
 @pytest.mark.parametrize(
     "work",
-    ["rows = [[number] for number in range(20_000)]; gc.collect()", "model(torch.ones(4))"],
-    ids=["busy in Python", "an evaluation outside the chosen steps"],
+    [
+        "rows = [[number] for number in range(20_000)]; gc.collect()",
+        "sum(range(10_000))",
+        "model(torch.ones(4))",
+    ],
+    ids=["building objects", "one line of Python", "an evaluation outside the chosen steps"],
 )
 def test_work_that_records_nothing_is_no_hang(work):
     job = script(f"""
@@ -142,3 +146,78 @@ def test_a_data_worker_that_crashes_is_named_as_one_with_its_line():
     headline, place, *_ = cli("faults", "r", status=1).stdout.splitlines()
     assert headline.startswith("a data worker of rank 0") and headline.endswith("died: SIGSEGV")
     assert "job.py:5 in __getitem__" in place
+
+
+def test_a_wait_for_a_pool_that_works_is_no_hang():
+    job = script("""
+        import collector, multiprocessing, time
+        def work(_):
+            for _ in range(100):
+                with collector.span("work"): time.sleep(0.05)
+        with collector.step(), multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.map(work, [0])
+    """)
+    cli("run", "-o", "r", "--hang-timeout", 2, *job)
+    assert cli("faults", "r").stdout == "No faults.\n"
+
+
+def test_a_daemon_thread_that_works_does_not_hide_a_hang_at_exit():
+    code = """
+        import atexit, collector, signal, threading, time
+        def send_metrics():
+            while True:
+                with collector.span("metrics"): time.sleep(0.01)
+        with collector.span("start"): threading.Thread(target=send_metrics, daemon=True).start()
+        atexit.register(lambda: signal.pause())
+    """
+    with first_hang(code) as report:
+        assert report["at_exit"] and report["where"].endswith("job.py:7")
+
+
+def test_a_hang_that_ended_stays_recovered_if_the_job_fails_soon_after(tmp_path):
+    with Service(tmp_path, "--hang-timeout", 0.5) as service:
+        job = service.job("""
+            with collector.step(): input()
+            with collector.step(): pass
+            raise ValueError
+        """)
+        eventually(lambda: service.status()["events"].get("hang"))
+        job.communicate("\n")
+        hang, failure = cli_json("faults", service.closed_run().path, status=1)
+    assert "went on" in hang["recovered"] and failure["kind"] == "exception"
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "(worker := mp.get_context('fork').Process(target=work)).start(); worker.join(); exit(1)",
+        "(worker := mp.get_context('spawn').Process(target=work)).start(); worker.join(); exit(1)",
+        "mp.start_processes(work, start_method='fork')",
+    ],
+    ids=["fork", "spawn", "torch"],
+)
+def test_the_exception_that_ends_a_worker_is_reported_where_it_was_raised(start):
+    job = script(f"""
+        import collector, torch, torch.multiprocessing as mp
+        def work(*_):
+            with collector.step(4): torch.nn.Linear(2, 2)(torch.ones(3))
+        if __name__ == "__main__":
+            {start}
+    """)
+    cli("run", "-o", "r", *job, status=1)
+    report = cli_json("faults", "r", status=1)[0]
+    assert (report["step"], report["where"][-8:]) == (4, "job.py:4")
+    assert report["threads"][0]["spans"][1]["name"] == "Linear"
+
+
+def test_an_exception_in_an_update_belongs_to_the_step_of_that_update():
+    job = script("""
+        import torch
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(5):
+            model(torch.ones(1)).backward()
+            optimizer.step(lambda: 1 / (2 - step))
+    """)
+    cli("run", "-o", "r", *job, status=1)
+    assert cli_json("faults", "r", status=1)[0]["step"] == 2
