@@ -12,11 +12,11 @@ from collector.errors import CollectorError, InputError, ServiceError
 
 if TYPE_CHECKING:
     from collector.analysis.run import Run, open_run
+    from collector.formats.safetensors import load_dump
     from collector.profiling import Profile, profile
-    from collector.service.embed import Server, serve
-    from collector.service.events import Event, SpanBatch
-    from collector.service.subscribers import Subscription
-    from collector.store.tensor_file import load_dump
+    from collector.service.embedding.server import Server, serve
+    from collector.service.pipeline.events import Event, SpanBatch
+    from collector.service.pipeline.subscribers import Subscription
 
 step = _ambient.step
 span = _ambient.span
@@ -24,16 +24,16 @@ dump = _ambient.dump
 
 # Loaded at first use, so that a job imports neither trio nor pyarrow.
 _LAZY = {
-    "Event": "collector.service.events",
+    "Event": "collector.service.pipeline.events",
     "Profile": "collector.profiling",
     "profile": "collector.profiling",
     "Run": "collector.analysis.run",
-    "Server": "collector.service.embed",
-    "SpanBatch": "collector.service.events",
-    "Subscription": "collector.service.subscribers",
-    "load_dump": "collector.store.tensor_file",
+    "Server": "collector.service.embedding.server",
+    "SpanBatch": "collector.service.pipeline.events",
+    "Subscription": "collector.service.pipeline.subscribers",
+    "load_dump": "collector.formats.safetensors",
     "open_run": "collector.analysis.run",
-    "serve": "collector.service.embed",
+    "serve": "collector.service.embedding.server",
 }
 
 __all__ = [

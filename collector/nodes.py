@@ -1,11 +1,8 @@
 """The public interface for handler nodes. `docs/nodes.md` shows how to write one."""
 
-from collector.protocol.capture import CaptureOptions
-from collector.protocol.dtypes import SAFETENSORS_NAMES
-from collector.protocol.fused import Core
-from collector.protocol.kinds import DECIDED, IN_RANGE, UNFINISHED
+from collector.capture.options import CaptureOptions
+from collector.protocol.fused_kernels import Core
 from collector.protocol.packets import (
-    ROW_TABLES,
     Attributes,
     Configure,
     Dump,
@@ -31,10 +28,13 @@ from collector.protocol.packets import (
     Terminate,
     Totals,
 )
-from collector.service.events import Event
-from collector.service.labels import LabelColumn, LabelTable
-from collector.service.node import ClientInfo, Context, Node, RunContext
-from collector.store.files import NoRoomError, PendingFile
+from collector.service.pipeline.events import Event
+from collector.service.pipeline.labels import LabelColumn, LabelTable
+from collector.service.pipeline.node import ClientInfo, Context, Node, RunContext
+from collector.store.pending_file import NoRoomError, PendingFile
+from collector.vocabulary.dtypes import SAFETENSORS_NAMES
+from collector.vocabulary.kinds import DECIDED, IN_RANGE, UNFINISHED
+from collector.vocabulary.tables import ROW_TABLES
 
 __all__ = [
     "DECIDED",

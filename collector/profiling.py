@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from collector.capture.options import checked
 from collector.client.client import ambient
 from collector.errors import InputError, ServiceError
-from collector.protocol.address import parse_address
-from collector.protocol.capture import checked
-from collector.pytorch.boot._collector_imports import when_imported
+from collector.frameworks.registry import frameworks_attached
+from collector.protocol.transport.address import parse_address
 
 if TYPE_CHECKING:
     from collector.analysis.run import Run
@@ -22,7 +22,7 @@ _open_block: dict[str, object] = {}  # not a lock, which an interruption could l
 
 
 class Profile:
-    """`path` is the run's folder."""
+    """The run that a `profile` block records. `path` is its folder."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -62,7 +62,7 @@ def profile(
         with (
             _service(request) as ready,
             ambient._redirected(parse_address(ready["address"]), ready["name"]),
-            _recording_torch(),
+            frameworks_attached(),
         ):
             yield Profile(Path(ready["folder"]).absolute())
     finally:
@@ -75,7 +75,7 @@ def _service(request: dict[str, Any]) -> Iterator[dict[str, str]]:
     """A process of its own, so that it takes none of the job's GIL and outlives its crash."""
     home = Path(__file__).parents[1]
     code = f"import sys; sys.path.append({str(home)!r}); "
-    code += "from collector.cli.profile_service import main; main()"
+    code += "from collector.workflows.profile_service import main; main()"
     process = subprocess.Popen(
         [sys.executable, "-P", "-c", code, json.dumps(request)],
         stdin=subprocess.PIPE,
@@ -95,24 +95,3 @@ def _service(request: dict[str, Any]) -> Iterator[dict[str, str]]:
         if os.getpid() == owner:
             # Not just the pipe's end, which a forked worker may hold.
             process.communicate(b'{"stop": true}\n')
-
-
-@contextlib.contextmanager
-def _recording_torch() -> Iterator[None]:
-    is_open = True
-    with contextlib.ExitStack() as stack:
-
-        def start(_: object) -> None:
-            if is_open and (recorder := ambient._active()):
-                from collector.pytorch import attach
-
-                if (outer := attach.suspend()) is not None:
-                    stack.callback(attach.resume, outer)
-                attach.attach(recorder, attach.live_optimizers())
-                stack.callback(attach.detach)
-
-        when_imported("torch", start)
-        try:
-            yield
-        finally:
-            is_open = False

@@ -25,12 +25,12 @@ from collector.nodes import (
     RunContext,
     Spans,
 )
+from collector.vocabulary.tables import OPTIONAL_SPAN_COLUMNS
 
 MAX_REMEMBERED_LABELS = 500_000  # past this some are stored twice, which readers allow
 
 # A compiler adds these to clear an operator's output before the operator runs.
 _HELPER = re.compile(r"(.+)_(?:MemSet|(?:Dynamic)?Atomic(?:Addr)?Clean)")
-_NULLABLE = ("self_ns", "id", "parent", "step", "thread", "device", "stream", "task", "blocks")
 
 
 def stable_hash(text: str) -> int:
@@ -53,12 +53,20 @@ def _key(label: Label) -> int:
 
 @attrs.define
 class _Client:
+    """What the node knows of one client's labels."""
+
     hashes: LabelColumn
     is_stored: Any = attrs.field(factory=lambda: np.zeros(1, bool))  # by label id
     enabled: LabelColumn | None = None
 
 
 class Profiler(Node):
+    """The node that stores spans, attributes and rows, and hands spans to subscribers.
+
+    A client numbers its labels as it likes. Here each gets a hash of its texts instead, which is
+    the same for every client and in every run.
+    """
+
     takes = (Spans, Attributes, Rows, Configure)
 
     def __init__(self) -> None:
@@ -154,7 +162,7 @@ class Profiler(Node):
             "duration_ns": spans.duration_ns,
         }
         self._store_labels(spans.label, context)
-        for name in _NULLABLE:
+        for name in OPTIONAL_SPAN_COLUMNS:
             if (column := getattr(spans, name)) is not None and (array := _nullable(column)):
                 columns[name] = array
         columns["unfinished"] = _booleans(spans.column("flags") & UNFINISHED)

@@ -5,7 +5,7 @@ import socket
 import struct
 import threading
 
-from collector.protocol.address import parse_address
+from collector.protocol.transport.address import parse_address
 
 
 class Proxy:

@@ -10,9 +10,9 @@ import textwrap
 import time
 from pathlib import Path
 
-from collector.client.connection import Connection, command
-from collector.protocol.address import parse_address
+from collector.client.transport.connection import Connection, command
 from collector.protocol.packets import Hello, Status, Welcome
+from collector.protocol.transport.address import parse_address
 from tests import warm
 
 REPOSITORY = Path(__file__).resolve().parent.parent
@@ -216,8 +216,8 @@ def script(code, name="job.py"):
 def imported(*paths, **capture):
     """Traces as a run, by the code of `collector import` but in this process."""
     import collector
-    from collector.cli.destination import Request
-    from collector.cli.importing import import_traces
+    from collector.workflows.destination import Request
+    from collector.workflows.trace_import import import_traces
 
     request = Request(stem="trace", capture=capture)
     return collector.open_run(import_traces(tuple(map(Path, paths)), request))

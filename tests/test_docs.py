@@ -12,6 +12,8 @@ import pytest
 
 from collector.cli.main import commands
 from collector.service.config import load_config
+from collector.store.schema import SCHEMAS
+from collector.vocabulary.tables import TABLES
 from tests.support import REPOSITORY, Service, cli, script
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
@@ -141,3 +143,19 @@ def test_links_lead_to_a_file_and_a_heading(page):
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
             slugs = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
             assert anchor in slugs, f"{target}#{anchor}"
+
+
+def test_the_format_lists_every_stored_table_with_its_columns():
+    page = (REPOSITORY / "docs/run-folder.md").read_text()
+    described = dict(re.findall(r"^\| `(\w+)` \| (.*) \|$", page, re.M))
+    assert described.keys() == TABLES.keys()
+    for name in TABLES.keys() - {"clients"}:  # whose counters it gives in a few words
+        assert set(SCHEMAS[name].names) <= set(re.findall(r"\w+", described[name])), name
+
+
+@pytest.mark.parametrize("page", ["architecture", "contributing"])
+def test_the_files_that_a_page_names_exist(page):
+    text = (REPOSITORY / f"docs/{page}.md").read_text()
+    paths = re.findall(r"`([\w/]+/(?:\w+\.\w+)?)`", text)
+    folders = (REPOSITORY, REPOSITORY / "collector")
+    assert paths and [p for p in paths if not any((each / p).exists() for each in folders)] == []

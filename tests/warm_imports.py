@@ -2,10 +2,16 @@
 
 import importlib
 
-from collector.cli.tuning import tune_process
+from collector.workflows.process_tuning import tune_process
 
 tune_process()
-for name in ("cli.main", "analysis.run", "analysis.text", "importers.send", "service.thread"):
+for name in (
+    "cli.main",
+    "analysis.run",
+    "analysis.text",
+    "importers.send",
+    "service.embedding.thread",
+):
     importlib.import_module(f"collector.{name}")
 for name in ("numpy.ma", "pyarrow.acero", "pyarrow.parquet", "rich.console"):
     importlib.import_module(name)

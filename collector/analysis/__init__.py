@@ -1,3 +1,1 @@
-"""Pure functions from a run to tables. Nothing here imports the service."""
-
-from collector.analysis import tables as tables  # registers them
+"""Pure functions from a run to tables and findings. Nothing here imports the service."""

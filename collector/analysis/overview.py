@@ -9,20 +9,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from collector.analysis import losses, pooled, step_time
-from collector.analysis.cells import REAL, TEXT, duration, from_rows
-from collector.analysis.dataset import Dataset
-from collector.analysis.faults import fault_reports, headline, located
-from collector.analysis.launches import launches
-from collector.analysis.nans import found_by_jobs
-from collector.analysis.registry import ASSEMBLERS, side_by_side
-from collector.analysis.step_time import StepTime
+from collector.analysis.caveats import losses
+from collector.analysis.caveats.job_launches import launches
+from collector.analysis.data.cells import REAL, TEXT, duration, from_rows
+from collector.analysis.data.dataset import Dataset
+from collector.analysis.faults.reports import fault_reports
+from collector.analysis.faults.text import headline, located
+from collector.analysis.numerics.nans import found_by_jobs
+from collector.analysis.tables.registry import ASSEMBLERS, side_by_side
+from collector.analysis.timing import pooled, step_time
+from collector.analysis.timing.step_time import StepTime
 
 OPERATOR_ROWS, OTHER_ROWS = 8, 5
 
 
 @attrs.frozen
 class Section:
+    """One small table of the summary."""
+
     key: str
     title: str
     table: pa.Table
@@ -30,6 +34,8 @@ class Section:
 
 @attrs.frozen
 class Overview:
+    """What the default summary shows, before it is made text."""
+
     facts: dict[str, object]
     findings: list[str]
     sections: list[Section]

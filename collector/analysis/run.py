@@ -7,16 +7,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from collector.analysis import losses
-from collector.analysis.dataset import Dataset
-from collector.analysis.dumps import dumped_calls
+from collector.analysis.caveats import losses
+from collector.analysis.data.dataset import Dataset
+from collector.analysis.numerics.dumps import dumped_calls
 from collector.analysis.overview import overview
-from collector.analysis.registry import ASSEMBLERS
+from collector.analysis.tables.registry import ASSEMBLERS
 from collector.analysis.text import overview_text
 from collector.errors import InputError, suggest
-from collector.protocol.packets import Counts
 from collector.store.reader import RunFolder, run_folders
-from collector.store.schema import SCHEMAS
+from collector.store.schema import SCHEMAS, clients_table
+from collector.vocabulary.clients import Counts
 
 
 class Run:
@@ -43,7 +43,7 @@ class Run:
     @property
     def warnings(self) -> list[str]:
         """Losses, unknown tails, repairs and anything else that a reader should know."""
-        return losses.warnings(self._dataset)
+        return [str(each) for each in losses.warnings(self._dataset)]
 
     @property
     def table_names(self) -> list[str]:
@@ -72,8 +72,7 @@ class Run:
         if name in ASSEMBLERS:
             table = ASSEMBLERS[name](self._dataset)
         elif name == "clients":
-            rows = [record.row() for record in self._dataset.clients]
-            table = pa.Table.from_pylist(rows, SCHEMAS[name]).drop_columns(["revision", "resume"])
+            table = clients_table(self._dataset.clients)
         elif name == "labels":
             table = self._dataset.labels.table[:-1]
         else:

@@ -12,24 +12,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from collector.analysis.columns import nullable
-from collector.analysis.dataset import Dataset
-from collector.analysis.registry import ASSEMBLERS
+from collector.analysis.data.columns import nullable
+from collector.analysis.data.dataset import Dataset
+from collector.analysis.tables.registry import ASSEMBLERS
 from collector.errors import InputError
-from collector.store.schema import SCHEMAS
+from collector.store.schema import SCHEMAS, clients_table
+from collector.vocabulary.tables import OPTIONAL_SPAN_COLUMNS
 
-_NUMBERS = (
-    "duration_ns",
-    "self_ns",
-    "id",
-    "parent",
-    "step",
-    "thread",
-    "device",
-    "stream",
-    "task",
-    "blocks",
-)
+_NUMBERS = ("duration_ns", *OPTIONAL_SPAN_COLUMNS)
 _PRIVATE = ("clients", "labels", "spans")
 
 
@@ -52,10 +42,8 @@ def query(dataset: Dataset, sql: str) -> pa.Table:
             for name in words.intersection(stored):
                 table = dataset.table(name)
                 has_process = name in SCHEMAS and "process" in table.column_names
-                database.register(name, table.drop_columns(["process"] * has_process))
-            rows = [record.row() for record in dataset.clients]
-            clients = pa.Table.from_pylist(rows, SCHEMAS["clients"])
-            database.register("clients", clients.drop_columns(["revision", "resume"]))
+                database.register(name, table.drop_columns(["process"] if has_process else []))
+            database.register("clients", clients_table(dataset.clients))
             if "spans" in words:
                 _add_spans(database, dataset, Path(folder, "spans.parquet"))
             try:

@@ -8,9 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from collector.analysis.cells import duration
+from collector.analysis.data.cells import duration
 from collector.analysis.overview import Overview
-from collector.printable import printable
+from collector.text.printable import printable
 
 DEFAULT_WIDTH = 100
 MISSING = "N/A"
@@ -83,12 +83,12 @@ def _shortened(text: str, width: int) -> str:
 
 def overview_text(view: Overview, warnings: Sequence[str], width: int = DEFAULT_WIDTH) -> str:
     facts: dict[str, Any] = view.facts
-    parts = [counted(facts["ranks"], "rank")] * (facts["ranks"] > 1)
+    parts = [counted(facts["ranks"], "rank")] if facts["ranks"] > 1 else []
     if facts["processes"] > facts["ranks"]:
         parts.append(counted(facts["processes"], "process"))
     if (facts["launches"] or 0) > 1:
         parts.append(f"{facts['launches']:,} launches")
-    parts += [counted(facts["steps"], "step")] * bool(facts["steps"])
+    parts += [counted(facts["steps"], "step")] if facts["steps"] else []
     for what in ("span", "dump"):
         sums = facts[f"{what}s"]
         if sums["recorded"] or what == "span":
@@ -113,4 +113,5 @@ def _outdented(header: str, title: str) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("es" if noun.endswith("s") else "s") * (count != 1)
+    plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
+    return f"{count:,} {noun if count == 1 else plural}"

@@ -1,28 +1,17 @@
 """The entry point. Only this turns errors into text and an exit status."""
 
 import contextlib
+import importlib
 import os
+import pkgutil
 import sys
 from typing import NoReturn
 
 import click
 
-from collector.cli import (
-    background,
-    capturing,
-    comparing,
-    completing,
-    exporting,
-    faults,
-    importing,
-    numbers,
-    reading,
-    recording,
-    reporting,
-    top,
-)
-from collector.cli.output import say
+from collector.cli import commands as command_files
 from collector.errors import CollectorError, InputError, NoServiceError, RefusedError
+from collector.text.messages import say
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -37,22 +26,10 @@ def commands() -> None:
     """
 
 
-for _module in (
-    recording,
-    capturing,
-    top,
-    importing,
-    reading,
-    reporting,
-    numbers,
-    faults,
-    comparing,
-    exporting,
-    background,
-    completing,
-):
-    for _command in _module.COMMANDS:
-        commands.add_command(_command)
+# Each file in `commands/` has one command, as a function of the file's name.
+for _file in pkgutil.iter_modules(command_files.__path__):
+    _module = importlib.import_module(f"{command_files.__name__}.{_file.name}")
+    commands.add_command(getattr(_module, _file.name))
 
 
 def main() -> NoReturn:

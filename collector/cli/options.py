@@ -8,12 +8,14 @@ from typing import Any
 
 import click
 
-from collector.protocol.units import seconds
+from collector.capture.durations import seconds
+from collector.capture.options import OPTIONS, Option, as_flag
 
 Command = Callable[..., Any]
 
 PATH = click.Path(path_type=Path, readable=False)
 
+sources = click.argument("sources", nargs=-1, required=True, type=PATH)
 address = click.option(
     "--address",
     metavar="ADDRESS",
@@ -63,42 +65,21 @@ class Amount(click.ParamType):  # type: ignore[type-arg]
         self.fail(f"{value!r} is not a number, 0 or more.")
 
 
-def _words(*words: str) -> dict[str, Any]:
-    """Shown and completed here, but checked with the other capture options."""
-    return {
-        "metavar": "|".join(words),
-        "shell_complete": lambda _, __, start: [each for each in words if each.startswith(start)],
-    }
+def _flag_of(option: Option) -> dict[str, Any]:
+    """Click's settings for a capture option. Its value is checked later, with the others."""
+    settings: dict[str, Any] = {"help": option.help, "metavar": option.metavar}
+    typed_as, choices = option.value.typed_as, option.value.choices
+    if typed_as is bool:
+        return settings | {"is_flag": True, "default": None}
+    if choices:
+        settings["metavar"] = "|".join(choices)
+        settings["shell_complete"] = lambda _, __, start: [
+            c for c in choices if c.startswith(start)
+        ]
+    return settings | {"type": Duration() if typed_as is float else typed_as}
 
 
-_CAPTURE: dict[str, dict[str, Any]] = {
-    "kernel_name": {"metavar": "PATTERNS", "help": "Prefixes or globs joined by |, or regex:EXPR."},
-    "launch_skip_before_match": {
-        "type": int,
-        "metavar": "N",
-        "help": "Skip N launches of any name.",
-    },
-    "launch_skip": {"type": int, "metavar": "N", "help": "Skip the first N launches that match."},
-    "launch_count": {"type": int, "metavar": "N", "help": "Capture N launches on each device."},
-    "kill": {"is_flag": True, "default": None, "help": "End the job when that count is reached."},
-    "range": {"metavar": "NAME", "help": "Only launches inside a range or module of this name."},
-    "steps": {"metavar": "100-110", "help": "Only these steps, from 0, both ends included."},
-    "ranks": {"metavar": "0,8-15", "help": "Only these ranks."},
-    "record": {"metavar": "KINDS", "help": "Only these span kinds, such as op,kernel."},
-    "paused": {"is_flag": True, "default": None, "help": "Record nothing until `capture` asks."},
-    "device_kernels": {
-        **_words("auto", "on", "off"),
-        "help": "Sample an accelerator's kernels (the default), take all, or take none.",
-    },
-    "dump": {
-        **_words("stats", "tensors"),
-        "help": "Record the chosen operators' inputs and outputs.",
-    },
-    "find_nan": {"is_flag": True, "default": None, "help": "Name what makes the first NaN or Inf."},
-    "level": {**_words("op", "module", "step"), "help": "Where those two look. Default: op."},
-    "keep_last": {"type": Duration(), "help": "Fold detail older than this into statistics."},
-    "hang_timeout": {"type": Duration(), "help": "Report a job that makes no progress this long."},
-}
+_CAPTURE = {name: _flag_of(option) for name, option in OPTIONS.items() if option.help}
 
 
 def _grouped(keyword: str, options: dict[str, dict[str, Any]]) -> Callable[[Command], Command]:
@@ -112,7 +93,7 @@ def _grouped(keyword: str, options: dict[str, dict[str, Any]]) -> Callable[[Comm
 
         decorated: Command = gather
         for name, settings in reversed(options.items()):
-            decorated = click.option(f"--{name.replace('_', '-')}", **settings)(decorated)
+            decorated = click.option(f"--{as_flag(name)}", **settings)(decorated)
         return decorated
 
     return decorate
@@ -120,7 +101,7 @@ def _grouped(keyword: str, options: dict[str, dict[str, Any]]) -> Callable[[Comm
 
 capture = _grouped("capture", _CAPTURE)
 capture_now = _grouped(
-    "capture", {k: v for k, v in _CAPTURE.items() if k not in ("paused", "keep_last")}
+    "capture", {name: flag for name, flag in _CAPTURE.items() if not OPTIONS[name].is_for_starts}
 )
 
 
@@ -135,7 +116,35 @@ network = _grouped(
 )
 
 
+def service(command: Command) -> Command:
+    """The options of `serve` and `start`."""
+    for option in (
+        capture,
+        network,
+        config,
+        click.option(
+            "-o",
+            "--output",
+            type=PATH,
+            default="runs",
+            metavar="ROOT",
+            show_default=True,
+            help="Each run is ROOT/<run name>.",
+        ),
+        click.option(
+            "--listen",
+            multiple=True,
+            metavar="ADDRESS",
+            help="unix:PATH, tcp:[HOST:]PORT or tls:HOST:PORT; repeatable. "
+            "Default: $COLLECTOR_ADDRESS, else a private socket of this user.",
+        ),
+    ):
+        command = option(command)
+    return command
+
+
 def destination(command: Command) -> Command:
+    """The options of `run` and `import`, which say where to record and what."""
     for option in (
         capture,
         config,

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from collector.errors import InputError
-from collector.printable import printable, spreadsheet_text
+from collector.text.messages import say, screen_width
+from collector.text.printable import spreadsheet_text
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -21,24 +22,11 @@ if TYPE_CHECKING:
 _BATCH_ROWS = 8192
 
 
-def say(message: str) -> None:
-    print(f"collector: {printable(message)}", file=sys.stderr)
-
-
-def warn(warnings: Iterable[str]) -> None:
-    for warning in warnings:
-        say(f"warning: {warning}")
-
-
 def report_failures(failures: Mapping[str, object]) -> int:
     """Returns the exit status."""
     for name, error in failures.items():
         say(f"the table {name} failed: {error!r:.300}. The run may be damaged.")
     return 3 if failures else 0
-
-
-def screen_width(stream: TextIO) -> int | None:
-    return shutil.get_terminal_size().columns if stream.isatty() else None
 
 
 @contextlib.contextmanager
@@ -78,7 +66,7 @@ def write_table(table: "pa.Table", output_format: str, stream: TextIO) -> None:
 
 def write_records(cls: type, records: Iterable[Any], output_format: str) -> None:
     """Instances of an attrs class, as a table on stdout."""
-    from collector.analysis.cells import records_table
+    from collector.analysis.data.cells import records_table
 
     write_table(records_table(cls, records), output_format, sys.stdout)
 
@@ -117,3 +105,13 @@ def _json_cell(value: Any) -> str:
 
 def _csv_cell(value: Any) -> Any:
     return spreadsheet_text(value) if isinstance(value, str) else value
+
+
+def refuse_source(output: Path, sources: tuple[Path, ...]) -> None:
+    """Raises InputError if `output` is a source, or one of any run's own files."""
+    from collector.store.layout import owning_run
+
+    if (run := owning_run(output)) is not None:
+        raise InputError(f"{output} is among the files of the run {run}. Choose another name.")
+    if any(output.exists() and source.exists() and output.samefile(source) for source in sources):
+        raise InputError(f"{output} is one of the sources. Choose another name.")

@@ -5,9 +5,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from collector.analysis.cells import INTEGER, REAL, TEXT, duration, from_rows
+from collector.analysis.data.cells import INTEGER, REAL, TEXT, duration, from_rows
 from collector.analysis.text import counted, table_lines
-from collector.printable import printable
+from collector.text.printable import printable
 
 Line = tuple[str, str]  # its text, and its style in rich's terms
 Client = dict[str, Any]
@@ -30,7 +30,7 @@ def screen(reports: list[dict[str, Any]], width: int, height: int | None) -> Ite
     facts = [counted(len(runs), "run"), counted(len(clients), "process")]
     facts.append(f"{sum(run['size_bytes'] for run in runs) / 2**20:,.0f} MiB on disk")
     facts.append(f"{sum(map(_dropped, clients)):,} dropped")
-    yield printable(f"{', '.join(facts)}{'; q leaves' * bool(height)}; at {where}"), "bold"
+    yield printable(f"{', '.join(facts)}{'; q leaves' if height else ''}; at {where}"), "bold"
     yield "", ""
     if not clients:
         yield "No job is connected.", ""
@@ -55,7 +55,7 @@ def screen(reports: list[dict[str, Any]], width: int, height: int | None) -> Ite
         )
         table = from_rows(columns | {"Time(%)": REAL, "Calls/s": REAL}, rows)
         header, *lines = table_lines(
-            table.drop_columns(["Run"] * (len(runs) < 2)), width, brief=True
+            table.drop_columns(["Run"] if len(runs) < 2 else []), width, brief=True
         )
         yield from [("", ""), (header.ljust(width if height else 0), "reverse")]
         yield from ((line, "") for line in lines)

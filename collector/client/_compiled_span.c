@@ -18,7 +18,7 @@
 #define RECORDER_SLOTS(X) X(current) X(last_id) X(step) X(thread) X(writer)
 #define WRITER_SLOTS(X) X(at) X(free_slots) X(head) X(limit) X(open) X(spans)
 
-/* Where each slot lies in its object. A `Frame` has a `Span`'s public slots, at the same places. */
+/* Where each slot lies in its object. A `Span` has an `OpenSpan`'s slots, at the same places. */
 #define DECLARE(name) Py_ssize_t name;
 static struct { SPAN_SLOTS(DECLARE) } in_span;
 static struct { RECORDER_SLOTS(DECLARE) } in_recorder;
@@ -29,7 +29,7 @@ static struct { WRITER_SLOTS(DECLARE) } in_writer;
 #define RECORDER(name) SLOT(recorder, in_recorder.name)
 #define WRITER(name) SLOT(RECORDER(writer), in_writer.name)
 
-/* The words of a record, as in collector/protocol/memory.py. */
+/* The words of a record, as in collector/protocol/shm/layout.py. */
 enum { START, END, CHILD, ID, PARENT, STEP, WHO, STAMP, WORDS };
 
 static PyObject *python_enter, *python_exit, *recorder_name, *plain_name, *zero;

@@ -13,21 +13,23 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
-from collector.client import identity, loading
-from collector.client.interrupts import always_starts, complete, let_through
+from collector.client.compiled_span import use_compiled
 from collector.client.launch import Launch
-from collector.client.span import Span, Step, untimed_in_graphs
-from collector.client.warn import keep_quiet, warn_once
+from collector.client.process import identity, loading
+from collector.client.process.interrupts import always_starts, complete, let_through
+from collector.client.process.warn import keep_quiet, warn_once
+from collector.client.span import Span, Step
+from collector.client.untimed import untimed_in_graphs
 from collector.errors import InputError, ServiceError
-from collector.protocol.address import ADDRESS_VARIABLE, Address, parse_address
-from collector.protocol.facts import STARTED_BY, WORKER_POOL
-from collector.protocol.kinds import NONE
+from collector.protocol.transport.address import ADDRESS_VARIABLE, Address, parse_address
+from collector.vocabulary.kinds import NONE
+from collector.vocabulary.names import STARTED_BY, WORKER_POOL
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from collector.client.recorder import Recorder
-    from collector.protocol.packets import Counts
+    from collector.client.recording.recorder import Recorder
+    from collector.vocabulary.clients import Counts
 
 _clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
 
@@ -114,7 +116,7 @@ class Client:
         """
         if not loading.load():
             return
-        from collector.client.batches import add_spans
+        from collector.client.recording.batches import add_spans
 
         texts = {
             "names": names,
@@ -148,7 +150,7 @@ class Client:
         """Marks a point of a step for `step_trace`, such as `forward_start`. Raises InputError."""
         if not loading.load():
             return
-        from collector.client.rows import mark
+        from collector.client.recording.rows import mark
 
         mark(self._active(), name, time_ns, {"step": step, "device": device, "model": model})
 
@@ -163,7 +165,7 @@ class Client:
         """Records the memory that this `process`, the whole `device` or a named part holds."""
         if not loading.load():
             return
-        from collector.client.rows import add_memory
+        from collector.client.recording.rows import add_memory
 
         add_memory(self._active(), size_bytes, device, component, time_ns)
 
@@ -183,7 +185,7 @@ class Client:
         """Records that a compiler fused the operators `originals` into the kernel `name`."""
         if not loading.load():
             return
-        from collector.client.rows import add_fusion
+        from collector.client.recording.rows import add_fusion
 
         numbers = {
             "device": device,
@@ -199,7 +201,7 @@ class Client:
         """Describes a fused kernel once, as `docs/faults.md` lays out. Raises InputError."""
         if not loading.load():
             return
-        from collector.client.faults import send_checked
+        from collector.client.recording.faults import send_checked
         from collector.protocol.packets import Layout
 
         send_checked(self._active(), Layout, layout)
@@ -208,7 +210,7 @@ class Client:
         """Reports the cores that faulted in a kernel, as `docs/faults.md` lays out."""
         if not loading.load():
             return
-        from collector.client.faults import send_checked
+        from collector.client.recording.faults import send_checked
         from collector.protocol.packets import Fault
 
         recorder = self._active()
@@ -241,7 +243,7 @@ class Client:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             if isinstance(error, Exception | KeyboardInterrupt) and self._recorder is not None:
-                from collector.client.faults import report_exception
+                from collector.client.recording.faults import report_exception
 
                 report_exception(self._recorder, error)
         finally:
@@ -273,7 +275,8 @@ class Client:
     def _start(self, address: Address, is_named: bool, is_worker: bool) -> None:
         """On a thread of its own. Several of the job's threads may have asked for it."""
         loading.import_client(is_remote=address.is_remote)
-        from collector.client.recorder import Recorder
+        from collector.client.recording.recorder import Recorder
+        from collector.client.recording.writer import Writer
 
         with self._lock:
             if self._started is not None or self._is_closed:
@@ -294,6 +297,7 @@ class Client:
                 recorder.add_row("facts", name=STARTED_BY, value=WORKER_POOL)
                 recorder.stacks.report_termination()
                 _watch_worker()
+            use_compiled(Recorder, Writer)
             recorder.start()
             link = recorder.link
             if self._address is not None or not link.is_refused:
@@ -341,7 +345,7 @@ class Client:
 def _prepare_dump(client: Client) -> None:
     """torch.compile calls this as it traces, so a graph breaks for a dump only under a service."""
     if client._active():
-        from collector.client.dumps import dump, untraced_dump
+        from collector.client.recording.dumps import dump, untraced_dump
 
         client._dump = untraced_dump() if "torch._dynamo" in sys.modules else dump
 
@@ -421,7 +425,7 @@ class _LastWord:
 def _begin_exit(last_word: _LastWord) -> None:
     last_word.is_due = True
     if hasattr(sys, "last_value") and any(client._recorder for client in list(_clients)):
-        from collector.client.faults import uncaught
+        from collector.client.recording.faults import uncaught
 
         if (error := uncaught()) is not None:
             _report_to_all(error)
@@ -429,13 +433,13 @@ def _begin_exit(last_word: _LastWord) -> None:
 
 @functools.cache
 def _watch_worker() -> None:
-    from collector.client.faults import watch_worker
+    from collector.client.recording.faults import watch_worker
 
     watch_worker(_report_to_all)
 
 
 def _report_to_all(error: BaseException) -> None:
-    from collector.client.faults import report_exception
+    from collector.client.recording.faults import report_exception
 
     for client in list(_clients):
         if client._recorder is not None:

@@ -5,25 +5,25 @@ A job without a service uses this too, so the packets are imported only once the
 
 from typing import TYPE_CHECKING
 
-from collector.client.frame import Frame, new_frame
-from collector.client.interrupts import Block, let_through
+from collector.client.process.interrupts import Block, let_through
+from collector.client.recording.open_span import OpenSpan, new_span
 from collector.errors import ServiceError
-from collector.protocol.kinds import MAX_NAME_CHARS
+from collector.vocabulary.kinds import MAX_NAME_CHARS
 
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from collector.client.recorder import Recorder
+    from collector.client.recording.recorder import Recorder
     from collector.protocol import packets
 
 ANSWER_TIMEOUT_S = 2.0
 
 
 class Launch:
-    """Asks the kernel filter on entry, and reports the launch done on exit.
+    """A block around one launch, which the service may choose to capture.
 
-    `capture` says whether the launch is captured, and `output_dir` is then a folder of its own in
-    the run. After the block, `should_stop` says whether the launch count is reached.
+    `capture` says whether it does, and `output_dir` is then a folder of its own in the run. After
+    the block, `should_stop` says whether the launch count is reached.
     """
 
     def __init__(self, recorder: "Recorder | None", name: str, device: int) -> None:
@@ -33,7 +33,7 @@ class Launch:
         self._recorder = recorder
         self._name = name[:MAX_NAME_CHARS]
         self._device = device
-        self._frame: Frame | None = None
+        self._span: OpenSpan | None = None
 
     __enter__ = Block.__enter__
     __exit__ = Block.__exit__
@@ -46,9 +46,9 @@ class Launch:
 
         from collector.protocol import packets
 
-        self._frame = frame = new_frame(recorder)
+        self._span = span = new_span(recorder.root)
         if not recorder.gate.admits_launches(recorder.step):
-            recorder.begin(frame, self._name, "api", asked=False)
+            recorder.begin(span, self._name, "api", asked=False)
             return
         reply = _ask(
             recorder,
@@ -66,16 +66,16 @@ class Launch:
             self.capture = True
             self.output_dir = Path(reply.output_dir) if reply.output_dir else None
         # The block is the host's side of the launch, so it is an API call and not a kernel.
-        recorder.begin(frame, self._name, "api", asked=self.capture)
+        recorder.begin(span, self._name, "api", asked=self.capture)
 
     def _end(self, error: BaseException | None) -> None:
-        if self._frame is None:
+        recorder = self._recorder
+        if recorder is None or self._span is None:
             return
         from collector.protocol import packets
 
-        recorder = self._frame.recorder
-        recorder.end(self._frame, error)
-        self._frame = None  # so that an interrupted wait for the answer is not repeated
+        recorder.end(self._span, error)
+        self._span = None  # so that an interrupted wait for the answer is not repeated
         if recorder.options.launch_count is None:
             return  # the answer can only be no
         reply = _ask(recorder, packets.LaunchDone(device=self._device))

@@ -9,36 +9,51 @@ import operator
 import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from time import monotonic_ns
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeVar, cast
 
-from collector.client.frame import OUTSIDE, Frame, new_frame, pack_open, pack_record
-from collector.client.interrupts import Block, always_starts, complete, ignoring
-from collector.client.warn import warn_once
-from collector.protocol.kinds import NONE
+from collector.client.process.interrupts import Block, always_starts, complete, ignoring
+from collector.client.process.warn import warn_once
+from collector.client.recording.open_span import OUTSIDE, OpenSpan, new_span, pack_open, pack_record
+from collector.vocabulary.kinds import NONE
 
 if TYPE_CHECKING:
-    from collector.client.client import Client
+    from collector.client.recording.recorder import Recorder
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Span(Frame):
+class Owner(Protocol):
+    """The client that a span or a step belongs to, as far as they need it."""
+
+    _recorder: "Recorder | None"
+    _unopened: bool
+
+    def _open(self) -> "Recorder | None": ...
+
+    def _active(self) -> "Recorder | None": ...
+
+    def span(self, name: str, kind: str, attributes: Mapping[str, Any] | None) -> "Span": ...
+
+
+class Span(OpenSpan):
     """A timed region of the job: a context manager, or a decorator.
 
     The common case is a new object for a known range, with no rule in force. For that, the object
-    is its own frame, and `__enter__` and `__exit__` repeat `Recorder.begin` and `Recorder.end`
+    is its own `OpenSpan`, and `__enter__` and `__exit__` repeat `Recorder.begin` and `Recorder.end`
     without calling any Python code. `_compiled_span.c` does the same in C.
     """
 
-    __slots__ = ("_client", "_details", "_entries", "_name")
+    __slots__ = ("_client", "_details", "_entries", "_name", "recorder")
 
     scope = OUTSIDE
     token = 0
-    _client: "Client"
+    _client: Owner
     _name: str
     _details: tuple[str, Mapping[str, Any] | None] | None  # kind and attributes, unless plain
-    # None until it is entered; True while it is its own frame and no more; else its open frames.
-    _entries: list[Frame] | Literal[True] | None
+    # None until it is entered, and True while it is its own open span and no more. Else it has
+    # an open span for each time that it has been entered and not yet left.
+    _entries: "list[tuple[Recorder, OpenSpan]] | Literal[True] | None"
+    recorder: "Recorder"
 
     def __enter__(self) -> Self:
         recorder = self._client._recorder
@@ -57,14 +72,14 @@ class Span(Frame):
         writer = recorder.writer
         if who == NONE or not (free := writer.free_slots):
             if not isinstance(self._entries, list):
-                self._entries = [self] if self._entries and self.is_open else []
-            frame = new_frame(recorder)
+                self._entries = [(self.recorder, self)] if self._entries and self.is_open else []
+            span = new_span(recorder.root)
             try:
-                recorder.begin(frame, self._name, *self._details or ("range", None))
+                recorder.begin(span, self._name, *self._details or ("range", None))
             except BaseException:
-                complete(recorder.end, frame)
+                complete(recorder.end, span)
                 raise
-            self._entries += [frame]
+            self._entries += [(recorder, span)]
             return self
         # No call from here to the `try`, so that neither a thread nor a handler comes between.
         self.slot = slot = free[-1]
@@ -91,9 +106,9 @@ class Span(Frame):
             if self._entries is True:
                 complete(self.recorder.end, self, error)
             elif self._entries:
-                frame = self._entries[-1]
+                recorder, span = self._entries[-1]
                 del self._entries[-1]
-                complete(frame.recorder.end, frame, error)
+                complete(recorder.end, span, error)
             return
         parent, start, writer = self.parent, self.start_ns, self.recorder.writer
         try:
@@ -101,7 +116,7 @@ class Span(Frame):
             if (at := writer.at) >= writer.limit or not parent.is_open:
                 self.recorder.end(self)
                 return
-            # The context variable keeps this frame. The next span walks up from it, which is cheap.
+            # The context variable keeps this span. The next span walks up from it, which is cheap.
             self.is_open = False
             parent.child_ns += end - start
             who, self.who = self.who, NONE
@@ -184,48 +199,29 @@ def _start_unknown_to_the_loop(generator: AsyncGenerator[Any, Any]) -> Awaitable
 class Step(Block):
     """One iteration of the job. Every span that starts in it, on any thread, carries its number."""
 
-    __slots__ = ("_client", "_frame", "_gate", "_number")
+    __slots__ = ("_client", "_gate", "_number", "_recorder", "_span")
 
-    def __init__(self, client: "Client", number: int | None) -> None:
+    def __init__(self, client: Owner, number: int | None) -> None:
         self._client = client
         self._number = number
-        self._frame: Frame | None = None
+        self._span: OpenSpan | None = None
 
     def _begin(self) -> None:
         if (recorder := self._client._active()) is not None:
-            self._gate = recorder.gate
-            self._frame = frame = new_frame(recorder)
-            number = recorder.steps.enter(frame, _step_number(self._number))
-            recorder.begin(frame, "step", "step")
-            frame.step = number  # another thread's step may have begun since
+            self._recorder, self._gate = recorder, recorder.gate
+            self._span = span = new_span(recorder.root)
+            number = recorder.steps.enter(span, _step_number(self._number))
+            recorder.begin(span, "step", "step")
+            span.step = number  # another thread's step may have begun since
 
     def _end(self, error: BaseException | None) -> None:
-        if (frame := self._frame) is not None:
-            recorder = frame.recorder
-            if recorder.gate is not self._gate and not recorder.gate.admits(frame.step):
-                recorder.discard(frame)  # a capture ended in it, so part of its work is unseen
-            recorder.end(frame, error)
-            recorder.steps.leave(frame)
-            self._frame = None
-
-
-class Untimed:
-    """What torch.compile sees in place of a span or a step, so that its graph stays whole."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        pass
-
-    def __call__(self, function: F) -> F:
-        return function
-
-
-def untimed_in_graphs(method: F) -> F:
-    """torch.compile traces this attribute instead of the method. It costs other calls nothing."""
-    method._torchdynamo_inline = lambda *_, **__: Untimed()  # type: ignore[attr-defined]
-    return method
+        if (span := self._span) is not None:
+            recorder = self._recorder
+            if recorder.gate is not self._gate and not recorder.gate.admits(span.step):
+                recorder.discard(span)  # a capture ended in it, so part of its work is unseen
+            recorder.end(span, error)
+            recorder.steps.leave(span)
+            self._span = None
 
 
 def _step_number(given: int | None) -> int | None:

@@ -8,10 +8,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from collector.analysis.dataset import Dataset
-from collector.analysis.registry import build
+from collector.analysis.data.dataset import Dataset
+from collector.analysis.tables.registry import build
 from collector.exporters.timeline import write_msprof_timeline
-from collector.printable import spreadsheet_text
+from collector.text.printable import spreadsheet_text
 
 SLICE_ROWS = 1_000_000
 TABLES = (

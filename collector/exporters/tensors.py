@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.analysis.dumps import Dumped
+from collector.analysis.numerics.dumps import Dumped
 from collector.errors import InputError
-from collector.protocol import ascend_dump
+from collector.formats import ascend_dump
 from collector.store.layout import safe_name
 
 Arrays = dict[str, NDArray[Any]]

@@ -13,16 +13,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from collector.analysis import losses
-from collector.analysis.columns import Columns, grouped, pick
-from collector.analysis.dataset import Dataset
+from collector.analysis.caveats import losses
+from collector.analysis.data.columns import Columns, grouped, pick
+from collector.analysis.data.dataset import Dataset
 from collector.exporters.lanes import assign_lanes
-from collector.protocol.kinds import NONE
-from collector.protocol.packets import ROW_TABLES
+from collector.vocabulary.kinds import NONE
+from collector.vocabulary.tables import OPTIONAL_SPAN_COLUMNS, ROW_TABLES
+from collector.vocabulary.warnings import kind_of
 
-_NUMBERS = ("id", "parent", "step", "self_ns", "thread", "device", "stream", "task", "blocks")
 _TEXTS = ("op_type", "engine", "level", "origin", "shapes", "dtypes", "details")
 _PIECE = 8192
+_ID_AT = OPTIONAL_SPAN_COLUMNS.index("id")
 _STEPS = -2  # in place of a thread: steps have a track of their own
 
 
@@ -41,10 +42,14 @@ def write_msprof_timeline(dataset: Dataset, file: TextIO) -> None:
 
 
 class _Timeline:
+    """Writes one dataset as trace events."""
+
     def __init__(self, dataset: Dataset, *, is_msprof: bool) -> None:
         self._dataset = dataset
         self._is_msprof = is_msprof
-        self._spans = dataset.all_spans(["start_ns", "duration_ns", *_NUMBERS], unfinished=True)
+        self._spans = dataset.all_spans(
+            ["start_ns", "duration_ns", *OPTIONAL_SPAN_COLUMNS], unfinished=True
+        )
         self._tables = {name: dataset.table(name) for name in (*ROW_TABLES, "attributes")}
         starts = [self._spans["start_ns"].min()] if len(self._spans["start_ns"]) else []
         starts += [
@@ -61,7 +66,8 @@ class _Timeline:
     def write(self, file: TextIO) -> None:
         dataset = self._dataset
         header = {"format": 1, "base_ns": self.base_ns, "ranks": [c.rank for c in dataset.clients]}
-        header["warnings"] = losses.lasting_warnings(dataset)
+        warnings = losses.lasting_warnings(dataset)
+        header |= {"warnings": warnings, "warning_kinds": [kind_of(each) for each in warnings]}
         file.write("[\n" + _metadata("collector_run", 0, 0, header))
         by_client = {client: own for (client,), own in grouped(self._spans, "client")}
         for client in range(len(dataset.clients)):
@@ -118,23 +124,32 @@ class _Timeline:
             tids = [next(self._tids) for _ in range(lanes.max() + 1)]
             for lane, tid in enumerate(tids):
                 yield _metadata(
-                    "thread_name", pid, tid, {"name": name + f" ({lane + 1})" * (lane > 0)}
+                    "thread_name", pid, tid, {"name": name + (f" ({lane + 1})" if lane > 0 else "")}
                 )
             spans["pid"][own["row"]], spans["tid"][own["row"]] = pid, np.array(tids)[lanes]
         found = zip(
             *(tables["attributes"][n].to_pylist() for n in ("id", "attributes")), strict=True
         )
         attributes = {span: text for span, raw in found if (text := _strict_json(raw))}
-        fields = ("label", "pid", "tid", "start_ns", "duration_ns", "unfinished", *_NUMBERS)
+        fields = (
+            "label",
+            "pid",
+            "tid",
+            "start_ns",
+            "duration_ns",
+            "unfinished",
+            *OPTIONAL_SPAN_COLUMNS,
+        )
         for at in range(0, len(track), _PIECE):
             rows = zip(*(spans[name][at : at + _PIECE].tolist() for name in fields), strict=True)
             for label, pid, tid, start, length, unfinished, *values in rows:
                 head, texts = self._labels[label]
-                more = "".join(
-                    [f',"{k}":{v}' for k, v in zip(_NUMBERS, values, strict=True) if v != NONE]
-                )
-                more += ',"unfinished":true' * unfinished
-                more += f',"attributes":{attributes[values[0]]}' if values[0] in attributes else ""
+                pairs = zip(OPTIONAL_SPAN_COLUMNS, values, strict=True)
+                more = "".join([f',"{name}":{value}' for name, value in pairs if value != NONE])
+                if unfinished:
+                    more += ',"unfinished":true'
+                if values[_ID_AT] in attributes:
+                    more += f',"attributes":{attributes[values[_ID_AT]]}'
                 yield (
                     f'{{"ph":"X",{head},"pid":{pid},"tid":{tid},"ts":{self._time(start)},'
                     f'"dur":{_microseconds(length)},"args":{{"process":{client}{texts}{more}}}}}'
@@ -197,7 +212,8 @@ def _metadata(name: str, pid: int, tid: int, arguments: dict[str, Any]) -> str:
 
 def _microseconds(nanoseconds: int) -> str:
     whole, fraction = divmod(abs(nanoseconds), 1000)
-    return f"{'-' * (nanoseconds < 0)}{whole}.{fraction:03}"
+    sign = "-" if nanoseconds < 0 else ""
+    return f"{sign}{whole}.{fraction:03}"
 
 
 def _strict_json(text: str) -> str | None:

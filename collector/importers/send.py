@@ -7,14 +7,12 @@ from typing import Any
 import attrs
 import numpy as np
 
-from collector.client import identity
-from collector.client.connection import Connection
+from collector.capture.options import CaptureOptions
+from collector.client.process import identity
+from collector.client.transport.connection import Connection
 from collector.errors import ServiceError
-from collector.importers.ascend_dumps import dump_packets
+from collector.importers.ascend.dump_files import dump_packets
 from collector.importers.trace import Trace, nearest
-from collector.protocol.address import Address
-from collector.protocol.capture import CaptureOptions
-from collector.protocol.kinds import ENCLOSING_KINDS, IN_RANGE, NONE
 from collector.protocol.packets import (
     Attributes,
     Flush,
@@ -30,6 +28,9 @@ from collector.protocol.packets import (
     Spans,
     Welcome,
 )
+from collector.protocol.transport.address import Address
+from collector.vocabulary.kinds import ENCLOSING_KINDS, IN_RANGE, NONE
+from collector.vocabulary.warnings import kind_of
 
 BATCH_SPANS = 32_768
 MAX_TEXT_CHARS = 16_384
@@ -57,7 +58,8 @@ def send(trace: Trace, address: Address, *, run: str, capture: Mapping[str, Any]
             options = CaptureOptions.parse(packet.capture)
         start = f"{trace.path.name}: "
         for note in trace.notes:
-            connection.send(Note(text=(start + note.removeprefix(start))[:4096]))
+            text = start + note.removeprefix(start)
+            connection.send(Note(text=text[:4096], kind=kind_of(note)))
         for packet in _packets(trace, options):
             connection.send(packet)
         connection.send(Flush())

@@ -2,39 +2,18 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
 from collector.errors import InputError
-from collector.protocol.kinds import NONE
 from collector.protocol.packets import MAX_LABEL_ID, SPAN_COLUMNS, Dump
+from collector.vocabulary.kinds import NONE
+from collector.vocabulary.labels import Meaning
 
 Columns = dict[str, NDArray[Any]]
-
-
-class Meaning(NamedTuple):
-    """A label without its id."""
-
-    name: str
-    kind: str
-    op_type: str = ""
-    engine: str = ""
-    level: str = ""
-    origin: str = ""
-    shapes: str = ""
-    dtypes: str = ""
-    details: str = ""
-
-    def launched_by(self, operator: "Meaning") -> "Meaning":
-        return self._replace(
-            op_type=self.op_type or operator.name,
-            origin=operator.name,
-            shapes=operator.shapes,
-            dtypes=operator.dtypes,
-        )
 
 
 class Numbering(dict[Any, int]):
@@ -50,7 +29,9 @@ class Numbering(dict[Any, int]):
 
 @attrs.define(kw_only=True)
 class Trace:
-    """`spans` has the wire's columns but `id`. A span's id is its row; so is a `parent`.
+    """All that an importer has read of one process.
+
+    `spans` has the wire's columns but `id`. A span's id is its row; so is a `parent`.
 
     `tables` holds rows for other stored tables, as columns in which -1 may stand for null.
     """
@@ -62,6 +43,7 @@ class Trace:
     tables: list[tuple[str, dict[str, Any]]] = attrs.field(factory=list)
     dumps: list[tuple[Dump, Path, int]] = attrs.field(factory=list)  # with where their data is
     rank: int | None = None
+    is_complete: bool = False  # nothing is left to work out, and its spans have their own `id`
     notes: list[str] = attrs.field(factory=list)
 
     def __len__(self) -> int:
@@ -95,8 +77,8 @@ class Trace:
     def has(self, table: str) -> bool:
         return any(name == table for name, _ in self.tables)
 
-    def note(self, faults: Mapping[str, int]) -> None:
-        self.notes += [f"{fault} ({count:,})." for fault, count in faults.items() if count]
+    def note(self, defects: Mapping[str, int]) -> None:
+        self.notes += [f"{defect} ({count:,})." for defect, count in defects.items() if count]
 
     def remove(self, is_removed: NDArray[np.bool_]) -> None:
         """For spans that have no children, attributes or counters."""

@@ -1,1 +1,1 @@
-"""What a job and the service agree on: packets, framing, shared memory and capture options."""
+"""What a job and the service agree on: packets, their frames, shared memory and addresses."""

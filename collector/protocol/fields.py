@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from collector.protocol.kinds import NONE
+from collector.vocabulary.kinds import NONE
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Number = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]

@@ -7,10 +7,11 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from collector.protocol.dtypes import DTYPES, MAX_DIMENSIONS
 from collector.protocol.fields import Address, Count, Index, Number, Text
-from collector.protocol.fused import Core, Memory, QueuedTask, SubKernel
-from collector.protocol.kinds import NONE
+from collector.protocol.fused_kernels import Core, Memory, QueuedTask, SubKernel
+from collector.vocabulary.clients import Counts
+from collector.vocabulary.dtypes import DTYPES, MAX_DIMENSIONS
+from collector.vocabulary.kinds import NONE
 
 MAX_BATCH_SPANS = 65_536  # with every column present, a batch still fits one frame
 MAX_LABEL_ID = (1 << 20) - 1  # label ids index arrays in the service
@@ -201,19 +202,6 @@ class Rows(Numbered):
         return max(map(len, self.columns.values()), default=0)
 
 
-ROW_TABLES = (
-    "facts",
-    "marks",
-    "memory",
-    "windows",
-    "counters",
-    "fusions",
-    "samples",
-    "threads",
-    "findings",
-)
-
-
 @attrs.frozen(kw_only=True)
 class Tensor:
     """One tensor of a dump. Its data is little-endian, in C order."""
@@ -286,9 +274,10 @@ class Totals(Packet):
 
 @attrs.frozen(kw_only=True)
 class Note(Numbered):
-    """A warning to keep with the run."""
+    """A warning to keep with the run. `kind` is one of `vocabulary/warnings.py`."""
 
     text: Text
+    kind: Text = ""
 
 
 @attrs.frozen(kw_only=True)
@@ -428,6 +417,8 @@ class Clock(Request):
 
 @attrs.frozen(kw_only=True)
 class ClockReply(Reply):
+    """The service's time since the epoch."""
+
     time_ns: int
 
 
@@ -443,6 +434,8 @@ class Launch(Request):
 
 @attrs.frozen(kw_only=True)
 class LaunchReply(Reply):
+    """Whether the launch is captured, and the folder that it may write to."""
+
     capture: bool = False
     output_dir: str | None = None
 
@@ -456,6 +449,8 @@ class LaunchDone(Request):
 
 @attrs.frozen(kw_only=True)
 class LaunchDoneReply(Reply):
+    """Whether the launch count has been reached."""
+
     terminate: bool = False
 
 
@@ -470,18 +465,10 @@ class Flush(Request):
 
 
 @attrs.frozen(kw_only=True)
-class Counts:
-    """What became of a client's spans or dumps: recorded = stored + filtered + dropped."""
-
-    recorded: int = 0
-    stored: int = 0
-    filtered: int = 0
-    dropped: int = 0
-
-
-@attrs.frozen(kw_only=True)
 class Flushed(Reply):
-    spans: Counts = Counts()
+    """The answer to `Flush`: the client's counts, and why the sync failed if it did."""
+
+    spans: Counts = attrs.field(factory=Counts)
     error: str = ""
 
 

@@ -1,1 +1,1 @@
-"""Records a PyTorch job with no change to its code. `docs/pytorch.md` says what and how."""
+"""What the first release's `collector run` looks for in a job. The code is in `frameworks/`."""

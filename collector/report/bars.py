@@ -6,16 +6,18 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.analysis.labels import Labels
-from collector.printable import printable
+from collector.analysis.data.labels import Labels
+from collector.text.printable import shortened
 
 MAX_BARS = 8000
-MAX_NAME_CHARS = 160
 
 
 @attrs.frozen(kw_only=True)
 class Bars:
-    """Each bar has a row, a start and a length in nanoseconds, and one of `labels`."""
+    """A chart of bars.
+
+    Each bar has a row, a start and a length in nanoseconds, and one of `labels`.
+    """
 
     title: str
     caption: str
@@ -28,15 +30,15 @@ class Bars:
     note: list[str]
 
 
-def shown(text: str) -> str:
-    return printable(text if len(text) <= MAX_NAME_CHARS else f"{text[: MAX_NAME_CHARS - 1]}…")
-
-
 def described(labels: Labels, rows: NDArray[Any], *, shapes: bool) -> dict[str, Any]:
     """The fields `labels` and `label`."""
     used, label = np.unique(rows, return_inverse=True)
     texts = [
-        (shown(each["name"] or ""), each["kind"], shown(each["shapes"] or "") if shapes else "")
+        (
+            shortened(each["name"] or ""),
+            each["kind"],
+            shortened(each["shapes"] or "") if shapes else "",
+        )
         for each in labels.table.select(["name", "kind", "shapes"]).take(used).to_pylist()
     ]
     return {"labels": texts, "label": label.tolist()}

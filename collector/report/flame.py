@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from collector.analysis.columns import Columns
-from collector.analysis.dataset import Dataset
-from collector.analysis.labels import Labels
-from collector.analysis.sample import Sample, nearest_above, take_sample
-from collector.analysis.steps import across_ranks, warm_up
-from collector.protocol.kinds import NONE
+from collector.analysis.data.columns import Columns
+from collector.analysis.data.dataset import Dataset
+from collector.analysis.data.labels import Labels
+from collector.analysis.data.sample import Sample, nearest_above, take_sample
+from collector.analysis.timing.steps import across_ranks, warm_up
 from collector.report.bars import MAX_BARS, Bars, described
+from collector.vocabulary.kinds import NONE
 
 MAX_STEPS = 50
 MAX_DEPTH = 24  # what lies deeper counts for its ancestor
@@ -34,7 +34,7 @@ def flames(step_lengths: Columns, dataset: Dataset) -> list[Bars]:
 def _flame(labels: Labels, sample: Sample, *, on_device: bool) -> Bars:
     spans = sample.spans
     is_task = spans["device"] != NONE
-    is_noise = labels.is_frame() | (labels.is_kind("api") & on_device)
+    is_noise = labels.is_python_call() | (labels.is_kind("api") & on_device)
     is_shown = ~is_noise[spans["label"]] & (on_device | ~is_task)
     own_ns = spans["duration_ns"] * is_task if on_device else spans["self_ns"] * ~is_task
     nodes = _merge(labels, spans["label"], nearest_above(spans["up"], is_shown), is_shown, own_ns)

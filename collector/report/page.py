@@ -15,13 +15,12 @@ import attrs
 import numpy as np
 import pyarrow as pa
 
-from collector.analysis.cells import duration
+from collector.analysis.data.cells import duration
+from collector.analysis.findings.registry import NOTE, Finding
 from collector.analysis.text import brief_cell, brief_title, counted
-from collector.printable import printable
 from collector.report import series
-from collector.report.bars import shown
 from collector.report.content import TABLE_ROWS, Content
-from collector.report.findings import Finding, findings
+from collector.text.printable import printable, shortened
 
 MAX_LINES, MAX_LINE_CHARS = 80, 400  # of one finding
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:"
@@ -34,13 +33,14 @@ _ZOOM_HELP = (
 
 def render(content: Content) -> str:
     charts: list[dict[str, Any]] = []
-    sections = {"findings": ("Findings", _findings(findings(content)))}
+    sections = {"findings": ("Findings", _findings(content.findings))}
     for key, title, found in _charts(content):
         figures = [_figure(chart, len(charts) + at) for at, chart in enumerate(found)]
         charts += found
         if found:
-            is_zoomable = found[0]["type"] == "bars"
-            sections[key] = title, [_tag("p", _ZOOM_HELP, class_="help")] * is_zoomable + figures
+            if found[0]["type"] == "bars":
+                figures.insert(0, _tag("p", _ZOOM_HELP, class_="help"))
+            sections[key] = title, figures
     if content.tables:
         sections["tables"] = "Tables", [_table(*each) for each in content.tables.items()]
     links = [_tag("a", title, href=f"#{key}") for key, (title, _) in sections.items()]
@@ -71,40 +71,47 @@ def render(content: Content) -> str:
 
 
 def _facts(content: Content) -> str:
-    lengths = content.steps["duration_ns"]
-    facts = [counted(content.hosts, "host")] * (content.hosts > 1)
-    facts += [counted(content.ranks, "rank")] * (content.ranks > 1)
+    lengths = content.evidence.steps["duration_ns"]
+    facts = [counted(content.hosts, "host")] if content.hosts > 1 else []
+    facts += [counted(content.evidence.ranks, "rank")] if content.evidence.ranks > 1 else []
     if len(lengths):
-        facts.append(counted(len(np.unique(content.steps["step"])), "step"))
+        facts.append(counted(len(np.unique(content.evidence.steps["step"])), "step"))
         facts.append(f"median step {duration(float(np.median(lengths)))}")
-    facts += [counted(content.spans.stored, "span"), *["still being recorded"] * content.is_live]
+    facts += [
+        counted(content.evidence.spans.stored, "span"),
+        *(["still being recorded"] if content.is_live else []),
+    ]
     return " · ".join(facts)
 
 
 def _findings(found: list[Finding]) -> list[Element]:
     items = []
     for each in found:
-        link = [_tag("a", "Show", href=f"#{each.section}")] * bool(each.section)
+        link = [_tag("a", "Show", href=f"#{each.section}")] if each.section else []
         parts = [_tag("strong", each.headline), _tag("p", f"{each.evidence} ", *link)]
         if each.lines:
             parts.append(lines := _tag("pre", tabindex="0"))
             lines.text = "\n".join(printable(s[:MAX_LINE_CHARS]) for s in each.lines[:MAX_LINES])
         items.append(_tag("li", _tag("span", each.level), _tag("div", *parts), class_=each.level))
-    if all(each.level == "note" for each in found):
+    if all(each.level == NOTE for each in found):
         text = "No fault, NaN, lost data, long wait, slow rank, outlier step or leak was found."
         items.insert(0, _tag("li", _tag("span", "fine"), _tag("div", text), class_="fine"))
     return [_tag("ul", *items)]
 
 
 def _charts(content: Content) -> Iterator[tuple[str, str, list[dict[str, Any]]]]:
-    yield "steps", "Step time", list(filter(None, [series.step_chart(content.steps)]))
-    yield "breakdown", "Breakdown", list(series.breakdown_charts(content.times, content.breakdown))
+    yield "steps", "Step time", list(filter(None, [series.step_chart(content.evidence.steps)]))
+    yield (
+        "breakdown",
+        "Breakdown",
+        list(series.breakdown_charts(content.evidence.times, content.evidence.breakdown)),
+    )
     for key, title, views in (
         ("flame", "Flame view", content.flames),
         ("timeline", "Timeline", content.timelines),
     ):
         yield key, title, [{"type": "bars", **attrs.asdict(each, recurse=False)} for each in views]
-    memory = series.memory_chart(content.memory, content.first_ns)
+    memory = series.memory_chart(content.evidence.memory, content.first_ns)
     yield "memory", "Memory", list(filter(None, [memory]))
 
 
@@ -139,13 +146,13 @@ def _table(title: str, table: pa.Table) -> Element:
 def _cell(column: str, value: Any) -> Element:
     if isinstance(value, int | float):
         return _tag("td", brief_cell(value, column), data_value=repr(value))
-    return _tag("td", shown(value or ""))
+    return _tag("td", shortened(value or ""))
 
 
 def _credits(*, has_charts: bool) -> str:
     text = f"Made by collector {importlib.metadata.version('op-collector')}."
-    return (
-        text + " Charts by plotly.js, copyright Plotly, Inc., under the MIT licence." * has_charts
+    return text + (
+        " Charts by plotly.js, copyright Plotly, Inc., under the MIT licence." if has_charts else ""
     )
 
 

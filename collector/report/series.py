@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from collector.analysis.columns import Columns, grouped, numbers, pick
-from collector.analysis.step_time import StepTime, on_device_us
-from collector.protocol.kinds import NONE
-from collector.report.bars import shown
+from collector.analysis.data.columns import Columns, grouped, numbers, pick
+from collector.analysis.memory.series import memory_lines
+from collector.analysis.timing.step_time import StepTime, on_device_us
+from collector.vocabulary.kinds import NONE
 
 MAX_POINTS = 1000
 MAX_BARS = 100
@@ -42,28 +42,15 @@ def breakdown_charts(times: list[StepTime], breakdown: pa.Table | None) -> Itera
         yield _stacked("On the host", np.concatenate([each.steps for each in times]), spent)
 
 
-def memory_lines(memory: pa.Table) -> Iterator[tuple[str, Columns]]:
-    """Each series in order of time, the one with the highest peak first."""
-    components = memory["component"].fill_null("").combine_chunks().dictionary_encode()
-    keys = ("rank", "process", "device", "time_ns", "size_bytes", "step")
-    samples = {name: numbers(memory[name]) for name in keys} | {"of": numbers(components.indices)}
-    samples = pick(samples, np.argsort(samples["time_ns"], kind="stable"))
-    series = list(grouped(samples, "rank", "process", "device", "of"))
-    has_ranks = len(np.unique(samples["rank"])) > 1
-    for (rank, _, device, of), own in sorted(series, key=lambda each: -each[1]["size_bytes"].max()):
-        component = components.dictionary[of].as_py()
-        what = {"process": "", "device": ", all processes"}.get(component, f", {component}")
-        place = "host" if device == NONE else f"device {device}"
-        yield shown(f"rank {rank}, " * has_ranks + place + what), own
-
-
 def memory_chart(memory: pa.Table, first_ns: int) -> Chart | None:
     series = [each for each in memory_lines(memory) if len(each[1]["time_ns"]) > 1]
     lines = [
         _line(name, np.round((own["time_ns"] - first_ns) / 1e9, 6), own["size_bytes"])
         for name, own in series[:MAX_LINES]
     ]
-    title = "Memory" + f": the largest {MAX_LINES} of {len(series):,}" * (len(series) > MAX_LINES)
+    title = "Memory" + (
+        f": the largest {MAX_LINES} of {len(series):,}" if len(series) > MAX_LINES else ""
+    )
     chart = {"type": "lines", "title": title, "x": "seconds", "unit": "bytes", "series": lines}
     return chart if lines else None
 

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from collector.analysis.cells import duration
-from collector.analysis.columns import Columns, grouped, joined, only, pick
-from collector.analysis.dataset import Dataset
-from collector.analysis.steps import across_ranks, warm_up
-from collector.protocol.kinds import NONE
-from collector.report.bars import MAX_BARS, Bars, described, shown
+from collector.analysis.data.cells import duration
+from collector.analysis.data.columns import Columns, grouped, joined, only, pick
+from collector.analysis.data.dataset import Dataset
+from collector.analysis.timing.steps import across_ranks, warm_up
+from collector.report.bars import MAX_BARS, Bars, described
+from collector.text.printable import shortened
+from collector.vocabulary.kinds import NONE
 
 MAX_RANKS = 2
 MAX_TRACKS = 16  # of one rank, the busiest
@@ -48,14 +49,14 @@ def _timeline(dataset: Dataset, title: str) -> Bars:
     threads = dataset.table("threads").to_pylist()
     names = {(each["process"], each["thread"]): each["name"] for each in threads}
     has_ranks = len(np.unique(spans["rank"])) > 1
-    tracks, rows, is_frame = [], 0, dataset.labels.is_frame()
+    tracks, rows, is_python_call = [], 0, dataset.labels.is_python_call()
     for (rank,), of_rank in grouped(places, "rank"):
         every = dict(grouped(of_rank, "device", "client", "place"))
         busiest = sorted(every, key=lambda key: -int(every[key]["duration_ns"].sum()))[:MAX_TRACKS]
         for device, client, place in sorted(busiest, key=lambda key: key[0]):
             own = every[device, client, place]
             if (depth := _depths(own)).min() == NONE and not (
-                frames := is_frame[own["label"]]
+                frames := is_python_call[own["label"]]
             ).all():
                 depth = _depths(own := pick(own, ~frames))
             spans["row"][own["index"]] = np.where(depth == NONE, NONE, rows + depth)
@@ -64,8 +65,8 @@ def _timeline(dataset: Dataset, title: str) -> Bars:
                     "host" if place == NONE else f"thread {place}"
                 )
             else:
-                name = f"device {device}" + f", stream {place}" * (place != NONE)
-            tracks.append((rows, shown(f"rank {rank}, " * has_ranks + name[:28])))
+                name = f"device {device}" + (f", stream {place}" if place != NONE else "")
+            tracks.append((rows, shortened((f"rank {rank}, " if has_ranks else "") + name[:28])))
             rows += int(depth.max()) + 1
     spans = pick(spans, spans["row"] != NONE)
     start = spans["start_ns"] - (spans["start_ns"].min() if len(spans["row"]) else 0)
@@ -106,5 +107,5 @@ def _depths(track: Columns) -> np.ndarray:
             open_ends.pop()
         fits = len(open_ends) < MAX_TRACK_ROWS
         depths.append(len(open_ends) if fits else NONE)
-        open_ends += [start + length] * fits
+        open_ends += [start + length] if fits else []
     return np.array(depths)

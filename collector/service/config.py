@@ -10,13 +10,14 @@ from typing import Any
 
 import attrs
 
+from collector.capture.durations import seconds
+from collector.capture.options import OPTIONS, CaptureOptions, checked
 from collector.errors import InputError, suggest
-from collector.protocol.address import host_and_port
-from collector.protocol.capture import CaptureOptions, checked
-from collector.protocol.units import seconds
-from collector.service.loading import check_node, load_node
-from collector.service.node import Node
+from collector.protocol.transport.address import host_and_port
+from collector.service.node_loading import check_node, load_node
+from collector.service.pipeline.node import Node
 from collector.store.budget import StoreLimits
+from collector.text.decoding import REPLACEMENT, decoded
 
 MAX_CONFIG_BYTES = 1 << 20
 MIN_RUN_BYTES = 256 << 10  # below this the reserve cannot hold a run's counters
@@ -27,7 +28,7 @@ _UNITS |= {"ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30, "ti": 1 << 40}
 
 @attrs.frozen(kw_only=True)
 class Network:
-    """Paths of files, and where metrics are served. Each is empty if it is not set."""
+    """The settings under [network]. Each is empty if it is not set."""
 
     token_file: str = ""
     tls_cert: str = ""
@@ -37,6 +38,8 @@ class Network:
 
 @attrs.frozen(kw_only=True)
 class Config:
+    """All of a service's settings, checked, with its nodes built."""
+
     nodes: tuple[Node, ...]
     capture: CaptureOptions
     store: StoreLimits
@@ -93,14 +96,14 @@ def _read(path: Path) -> dict[str, Any]:
             data = file.read(MAX_CONFIG_BYTES + 1)
         if len(data) > MAX_CONFIG_BYTES:
             raise InputError(f"{path} is over 1 MiB, the limit for a config. Check the path.")
-        settings = tomllib.loads(data.decode("utf-8-sig"))
+        if REPLACEMENT in (text := decoded(data)):
+            raise InputError(f"{path} is not UTF-8, as TOML must be. Save it as UTF-8.")
+        settings = tomllib.loads(text)
         if _has_huge_number(settings):
             raise ValueError("a number is too long")
         return settings
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8, as TOML must be. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from None
     except InputError:
@@ -121,7 +124,7 @@ def _checked(table: dict[str, Any], known: list[str], where: str) -> dict[str, A
     spelled = {key.replace("_", "-"): value for key, value in table.items()}
     for key in spelled:
         if key not in known:
-            if key.replace("-", "_") in attrs.fields_dict(CaptureOptions):
+            if key.replace("-", "_") in OPTIONS:
                 raise InputError(f"{key!r} is a capture option. Put it under [capture].")
             raise InputError(f"there is no key {key!r}{where}. {suggest(key, known)}")
     return spelled

@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from collector.errors import InputError
-from collector.protocol.address import host_and_port
+from collector.protocol.transport.address import host_and_port
 
 
 @contextlib.contextmanager
@@ -33,6 +33,8 @@ def serve_metrics(where: str, status: Callable[[], dict[str, Any]]) -> Iterator[
 
 
 class _Status(Collector):
+    """Gives Prometheus the service's status at each scrape."""
+
     def __init__(self, status: Callable[[], dict[str, Any]]) -> None:
         self._status = status
 

@@ -13,6 +13,8 @@ _MAX_RESERVE_BYTES = 64 << 20
 
 @attrs.frozen(kw_only=True)
 class StoreLimits:
+    """The settings under [store]: how much disk runs may take, and for how long."""
+
     max_run_bytes: int = 100 << 30
     min_free_bytes: int = 256 << 20  # left to the job's own checkpoints and logs
     delete_after_s: float | None = None

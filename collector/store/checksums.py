@@ -17,7 +17,7 @@ from collector.store import layout
 
 @attrs.frozen
 class Checksum:
-    """Of one Parquet file."""
+    """The number of rows and the hash of one Parquet file."""
 
     rows: int
     xxh3: str
@@ -33,6 +33,8 @@ class Sealed:
 
 @attrs.frozen
 class _Stored:
+    """A list as it is written, with a checksum of its own."""
+
     sealed: Sealed
     xxh3: str  # so that damage to the list is not blamed on the files
 

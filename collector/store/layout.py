@@ -16,6 +16,7 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 PARTS = "parts"
 JOURNAL = "journal"
+SERVICE_LOG = ".service.log"  # beside the runs, none of whose folders starts with a dot
 
 # Inside a part.
 PART_INFO = "part.json"

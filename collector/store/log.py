@@ -17,7 +17,8 @@ import msgspec
 import pyarrow as pa
 import xxhash
 
-from collector.store.schema import SCHEMAS, TABLE_NAME, ClientRecord, conform
+from collector.store.schema import SCHEMAS, TABLE_NAME, conform
+from collector.vocabulary.clients import ClientRecord
 
 Rows = tuple[str, pa.RecordBatch]
 
@@ -68,6 +69,8 @@ class Contents:
 
 @attrs.frozen
 class _Record:
+    """One decoded record, and its place in the file."""
+
     place: range
     rows: list[tuple[str, pa.Table]]
     client: dict[str, Any] | None

@@ -21,9 +21,11 @@ import pyarrow as pa
 
 from collector.store import journal, layout, log, seal
 from collector.store.budget import Budget, StoreLimits
-from collector.store.files import NoRoomError, PendingFile
-from collector.store.retention import Retention
-from collector.store.schema import SCHEMAS, TABLE_NAME, ClientRecord
+from collector.store.flight_recorder.retention import Retention
+from collector.store.pending_file import NoRoomError, PendingFile
+from collector.store.schema import SCHEMAS, TABLE_NAME
+from collector.vocabulary.clients import ClientRecord
+from collector.vocabulary.warnings import LOSS
 
 SEGMENT_BYTES = 16 << 20  # about 250,000 spans, which are in memory while they are sealed
 MAX_OWED_BYTES = 16 << 20
@@ -41,7 +43,10 @@ TableData: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]] | pa.Reco
 
 
 class Part:
-    """`owner` marks it as a service's own. Raises OSError, and then leaves nothing behind."""
+    """The writer of one part of a run.
+
+    `owner` marks it as a service's own. Making one raises OSError, and then leaves nothing behind.
+    """
 
     def __init__(self, run: Path, limits: StoreLimits, owner: str | None) -> None:
         self.run = run
@@ -140,7 +145,8 @@ class Part:
             f"{count:,} rows of the table {table!r} were dropped: there was no room for them."
             for table, count in self._lost_rows.items()
         ]
-        return [("warnings", self.batch("warnings", {"text": texts}))] if texts else []
+        rows = [{"text": text, "kind": LOSS} for text in texts]
+        return [("warnings", self.batch("warnings", rows))] if rows else []
 
     def commit(
         self, rows: Sequence[log.Rows], client: ClientRecord | None, *, force: bool = False

@@ -19,6 +19,8 @@ _TRASH = ".deleting-"
 
 @attrs.frozen
 class OwnRun:
+    """A run of which this service wrote every part."""
+
     name: str
     folder: Path
     changed_at: float

@@ -7,12 +7,14 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from collector.protocol.capture import Intervals
+from collector.capture.values import Intervals
+from collector.formats.safetensors import data_bytes
 from collector.store import journal, layout
-from collector.store.history import History
-from collector.store.schema import SCHEMAS, ClientRecord, conform
+from collector.store.flight_recorder.history import History
+from collector.store.schema import SCHEMAS, conform
 from collector.store.segments import PartContents, Segment
-from collector.store.tensor_file import data_bytes
+from collector.vocabulary.clients import ClientRecord
+from collector.vocabulary.warnings import Loss
 
 
 class RunFolder:
@@ -90,7 +92,7 @@ class RunFolder:
 
     def _note(self, problem: str) -> None:
         if problem not in self.problems:
-            self.problems.append(problem)
+            self.problems.append(Loss(problem))
 
     def table_names(self) -> list[str]:
         return sorted({name for each in self._segments for name in (*each.files, *each.tables)})

@@ -11,7 +11,7 @@ import attrs
 import pyarrow as pa
 
 from collector.store import checksums, layout, log, seal
-from collector.store.history import History, read_history
+from collector.store.flight_recorder.history import History, read_history
 
 Note = Callable[[str], None]
 
@@ -20,7 +20,7 @@ _HISTORY = -1  # its number among the segments
 
 @attrs.define
 class Segment:
-    """Its tables are in `files`, or already in memory."""
+    """One log's worth of a part's rows. Its tables are in `files`, or already in memory."""
 
     part: int
     part_state: str

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from collector.analysis.summaries import summarize
+from collector.analysis.data.summaries import summarize
 from tests.support import cli, rows
 
 

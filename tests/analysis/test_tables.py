@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import collector
-from collector.analysis import registry
-from collector.analysis.intervals import Union
+from collector.analysis.data.intervals import Union
+from collector.analysis.tables import registry
 from collector.analysis.tables.fusions import originals
 from collector.cli import main
 from tests.sample_run import US, fill

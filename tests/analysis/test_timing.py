@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from collector.analysis.comparing.costs import Cost, Costs
-from collector.analysis.comparing.timing import compare_timing
+from collector.analysis.compare.costs import Cost, Costs
+from collector.analysis.compare.timing import compare_timing
 from collector.protocol.packets import Goodbye, Label, Labels, Spans
 from tests.support import cli, cli_json, refused, script
 

@@ -25,8 +25,8 @@ def test_a_forked_child_is_a_new_client_and_repeats_nothing(service):
 def test_without_shared_memory_the_socket_carries_everything(service):
     service.run_job("""
         import numpy as np
-        from collector.client import segment
-        segment.ORDERED_STORES = False  # as on Arm
+        from collector.client import shared_memory
+        shared_memory.ORDERED_STORES = False  # as on Arm
         with collector.connect(on_full="block") as client:
             for _ in range(300_000):
                 with client.span("a"): pass

@@ -8,23 +8,23 @@ import threading
 import pytest
 import trio
 
-from collector.client import compiled
-from collector.client.recorder import Recorder
+from collector.client import compiled_span
+from collector.client.recording.recorder import Recorder
+from collector.client.recording.writer import Writer
 from collector.client.span import Span
-from collector.client.writer import Writer
 from tests.support import by_name, fates, names, rows
 
 
 @pytest.fixture(autouse=True, params=["C", "Python"])
 def methods(request, monkeypatch):
     """Each test runs on both versions of the methods, whatever an earlier one left in place."""
-    for name, method in zip(compiled._NAMES, compiled._PYTHON, strict=True):
+    for name, method in zip(compiled_span._NAMES, compiled_span._PYTHON, strict=True):
         monkeypatch.setattr(Span, name, method)
     if request.param == "Python":
         monkeypatch.setitem(sys.modules, "collector.client._compiled_span", None)
     with monkeypatch.context() as patch:
         patch.delitem(sys.modules, "torch", raising=False)  # which other tests have loaded
-        compiled.use_compiled(Recorder, Writer)
+        compiled_span.use_compiled(Recorder, Writer)
     assert inspect.isfunction(Span.__enter__) == (request.param == "Python")
 
 

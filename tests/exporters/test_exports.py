@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import collector
-from collector.analysis.dataset import Dataset
-from collector.analysis.registry import ASSEMBLERS
+from collector.analysis.data.dataset import Dataset
+from collector.analysis.tables.registry import ASSEMBLERS
 from collector.exporters import msprof
 from collector.exporters.lanes import assign_lanes
 from collector.store.reader import RunFolder

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import collector
-from collector.protocol import ascend_dump
+from collector.formats import ascend_dump
 from tests.support import cli, cli_json, imported, rows
 
 ARRAYS = [

@@ -11,15 +11,17 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from collector.capture.options import CaptureOptions
 from collector.errors import InputError, ProtocolError
+from collector.formats import ascend_dump
 from collector.importers import send
-from collector.importers.sources import find_sources, read_traces
-from collector.protocol import ascend_dump, codec, memory
+from collector.importers.discovery import find_sources, read_traces
+from collector.protocol import codec
 from collector.protocol import packets as p
-from collector.protocol.capture import CaptureOptions
-from collector.protocol.drain import Drain, open_spans
+from collector.protocol.shm import layout
+from collector.protocol.shm.drain import Drain, open_spans
 from collector.store import log
-from collector.store.schema import ClientRecord
+from collector.vocabulary.clients import ClientRecord
 
 GEOMETRY = p.Geometry(
     version=1,
@@ -39,7 +41,7 @@ def frames(data):
             codec.encode(packet)
             if isinstance(packet, p.Hello):
                 CaptureOptions.parse(packet.capture)
-                memory.memory_bytes(packet.memory or GEOMETRY)
+                layout.memory_bytes(packet.memory or GEOMETRY)
             elif isinstance(packet, p.Glimpse):
                 open_spans(packet.open, 0)
 
@@ -58,7 +60,7 @@ def frame_samples():
 
 def ring(data):
     """Ten cursors of two bytes, and then each region's first 256 bytes."""
-    shared = mmap.mmap(-1, memory.memory_bytes(GEOMETRY))
+    shared = mmap.mmap(-1, layout.memory_bytes(GEOMETRY))
     data = data.ljust(20 + 6 * 256, b"\0")
     for at, cursor in enumerate(struct.unpack_from("<10H", data)):
         struct.pack_into("<Q", shared, 64 * at, cursor << 48 if cursor >> 15 else cursor)

@@ -15,10 +15,11 @@ import msgspec
 import numpy as np
 
 import collector
-from collector.client import segment
-from collector.protocol import codec, fused, memory
+from collector.client import shared_memory
+from collector.protocol import codec, fused_kernels
 from collector.protocol import packets as p
-from collector.protocol.drain import Drain
+from collector.protocol.shm.drain import Drain
+from collector.protocol.shm.layout import MEMORY_VERSION
 from collector.store import layout
 from collector.store.schema import SCHEMAS
 from tests.sample_run import fill
@@ -75,7 +76,7 @@ def write_run(folder, target):
 
 
 def every_packet():
-    core = fused.Core(type="aic", pc=1)
+    core = fused_kernels.Core(type="aic", pc=1)
     node = {"code": [{"core_type": "aic", "size": 4, "entries": [8]}]}
     spans = {name: np.array([1, 2], dtype) for name, dtype in p.SPAN_COLUMNS.items()}
     tensors = [{"name": "t", "dtype": "int8", "shape": [3]}]
@@ -102,13 +103,13 @@ def every_packet():
 def write_wire(folder, target):
     """One job's data twice: as its shared memory, and as what it would send in place of that."""
     sizes = dict.fromkeys(["label_bytes", "attribute_bytes", "packet_bytes", "dump_bytes"], 1 << 14)
-    geometry = segment.GEOMETRY = attrs.evolve(
-        segment.GEOMETRY, span_slots=64, open_slots=64, **sizes
+    geometry = shared_memory.GEOMETRY = attrs.evolve(
+        shared_memory.GEOMETRY, span_slots=64, open_slots=64, **sizes
     )
     client = collector.connect(f"unix:{folder}/absent")
     fill(client)
     client.dump("scale", [np.arange(3, dtype="i2")])
-    image = client._recorder.segment.memory
+    image = client._recorder.shared_memory.memory
     hello = p.Hello(client=7, run="run", host="node")
     sent = [hello, *(packet for packet, _ in Drain(image, geometry, {}).packets()), p.Goodbye()]
     target.mkdir()
@@ -126,7 +127,7 @@ def write_wire(folder, target):
 
 if __name__ == "__main__":
     sys.argv[0] = "make"  # a run keeps each client's command line
-    assert codec.VERSION == memory.MEMORY_VERSION, "give the memory a folder of its own"
+    assert codec.VERSION == MEMORY_VERSION, "give the memory a folder of its own"
     for write, name in (
         (write_run, f"format-{layout.FORMAT}"),
         (write_wire, f"wire-{codec.VERSION}"),

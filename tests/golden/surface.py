@@ -12,9 +12,10 @@ import collector
 import collector.nodes
 from collector.cli.main import commands
 from collector.client.launch import Launch
-from collector.protocol.packets import Counts
-from collector.service.embed import Events
-from collector.store.schema import SCHEMAS
+from collector.service.embedding.server import Events
+from collector.store.schema import schema_of
+from collector.vocabulary.clients import Counts
+from collector.vocabulary.tables import TABLES
 from tests.support import REPOSITORY
 
 LIST = Path(__file__).with_name("surface.txt")
@@ -78,8 +79,9 @@ def lines():
     yield from python_names()
     yield from command_lines()
     yield from (f"config {key}" for key in config_keys())
-    for name, schema in SCHEMAS.items():
-        yield f"table {name}: " + ", ".join(f"{field.name} {field.type}" for field in schema)
+    for name, table in TABLES.items():
+        fields = schema_of(table.columns)
+        yield f"table {name}: " + ", ".join(f"{field.name} {field.type}" for field in fields)
     header = (REPOSITORY / "collector/native/collector.h").read_text()
     for name in dict.fromkeys(re.findall(r"`(collector_\w+)", _page("c-client"))):
         declared = re.search(rf"static inline ([\w *]+\b{name}\([^)]*\))", header)
@@ -91,4 +93,6 @@ def _page(name):
 
 
 if __name__ == "__main__":
-    LIST.write_text("".join(f"{line}\n" for line in lines()))
+    listed, found = LIST.read_text().splitlines(), list(lines())
+    kept = [line for line in listed if line in found]  # in their order, so that a diff is short
+    LIST.write_text("".join(f"{line}\n" for line in dict.fromkeys([*kept, *found])))

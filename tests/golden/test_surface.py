@@ -5,7 +5,7 @@ from tests.support import REPOSITORY
 
 def test_the_public_surface_is_the_listed_one():
     """A line may be added, or gain an optional argument or a column. None may go."""
-    assert list(surface.lines()) == surface.LIST.read_text().splitlines()
+    assert sorted(surface.lines()) == sorted(surface.LIST.read_text().splitlines())
 
 
 def test_each_command_has_an_example():

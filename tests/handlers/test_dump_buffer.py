@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import safetensors
 import xxhash
-from collector.handlers.statistics import Statistics
+from collector.handlers.dump_buffer.statistics import Statistics
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file

@@ -5,10 +5,10 @@ import types
 
 import pytest
 import trio
-from collector.handlers import collectives
+from collector.handlers.faults import collectives
 
 import collector
-from collector.analysis.faults import fault_reports
+from collector.analysis.faults.reports import fault_reports
 from tests.support import COLLECTOR, Service, cli, cli_json, eventually, python, script, tell
 
 

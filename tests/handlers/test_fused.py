@@ -3,8 +3,8 @@ import subprocess
 
 import msgspec
 import pytest
-from collector.handlers.fused import explain
-from collector.handlers.symbols import symbol_at
+from collector.handlers.faults.fused_kernels import explain
+from collector.handlers.faults.symbols import symbol_at
 
 import collector
 from collector.nodes import Fault, Layout

@@ -7,13 +7,13 @@ import sys
 
 import numpy as np
 import pytest
-from collector.handlers.launch_rule import Counters
+from collector.handlers.kernel_filter.launch_rule import Counters
 from hypothesis import given
 from hypothesis import strategies as st
 
 import collector
-from collector.client.rule import LaunchRule
-from collector.protocol.capture import CaptureOptions
+from collector.capture.launch_rule import LaunchRule
+from collector.capture.options import CaptureOptions
 from collector.protocol.packets import Configure
 from tests.launch_vectors import LAUNCHES, VECTORS
 from tests.support import Service, cli, command, eventually, fates, names, rows

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 import collector
-from collector.analysis.faults import fault_reports
+from collector.analysis.faults.reports import fault_reports
 from tests.support import COLLECTOR, Service, cli, cli_json, eventually, script
 
 

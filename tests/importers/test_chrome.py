@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from collector import InputError
-from collector.importers import times
-from collector.importers.files import TextFile
-from collector.importers.json_events import EventReader
+from collector.importers.text import times
+from collector.importers.text.json_events import EventReader
+from collector.importers.text.text_file import TextFile
 from tests.support import by_name, cli, imported, refused, rows
 
 AWKWARD = {

@@ -9,7 +9,8 @@ import tarfile
 
 import pytest
 
-from tests.support import REPOSITORY, Service, by_name, cli_json, fates
+import collector
+from tests.support import REPOSITORY, Service, by_name, cli, cli_json, fates
 
 RELEASE = "4eae250c38ea"
 JOB = """
@@ -62,3 +63,14 @@ def test_the_first_release_reads_a_run_of_today(release, record):
     code = f"import collector; print(collector.open_run({str(run.path)!r}).table('spans').num_rows)"
     environment = os.environ | {"PYTHONPATH": str(release)}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"2\n"
+
+
+@pytest.mark.parametrize("old", ["command", "job"])
+def test_run_attaches_to_a_job_whose_environment_has_the_other_release(release, old):
+    jobs_own = release if old == "job" else REPOSITORY
+    code = f"import sys; sys.path.insert(0, {str(jobs_own)!r}); import torch; torch.ones(1).neg()"
+    code += "; print(sys.modules['collector'].__file__)"
+    environment = os.environ | ({"PYTHONPATH": str(release)} if old == "command" else {})
+    done = cli("run", "-o", "r", sys.executable, "-c", code, env=environment)
+    assert done.stdout.startswith(str(jobs_own))
+    assert "aten::neg" in by_name(collector.open_run("r"))

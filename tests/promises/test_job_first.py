@@ -26,7 +26,7 @@ def under(limit, command):
     return ["sh", "-c", f'ulimit {limit} && exec "$@"', "sh", *map(str, command)]
 
 
-@pytest.mark.parametrize("module", ["collector.client.recorder", "msgpack", "numpy"])
+@pytest.mark.parametrize("module", ["collector.client.recording.recorder", "msgpack", "numpy"])
 def test_a_fork_in_the_middle_of_the_first_import_leaves_both_sides_recording(
     lasting_service, module
 ):

@@ -11,7 +11,8 @@ import pytest
 import collector
 from collector.errors import RefusedError
 from collector.protocol import codec
-from collector.protocol.packets import Flush, Flushed, Label, Labels, Spans
+from collector.protocol.packets import Flush, Flushed
+from tests.service.in_memory import LABELS, batch
 from tests.support import Service, by_name, cli, fates, memory_mb, names, rows, tell
 
 SPANS = """
@@ -42,20 +43,12 @@ def finish(job):
     return out
 
 
-def batch(count, **fields):
-    ones = np.ones(count, np.int64)
-    return Spans(label=ones.astype(np.int32), start_ns=ones, duration_ns=ones, **fields)
-
-
-LABELS = Labels(labels=(Label(id=1, name="a"),))
-
-
 def test_1_and_2_a_stalled_service_blocks_nothing_and_the_drops_are_shown(service):
     job = start(
         service,
         f"""
         import numpy as np
-        from collector.client import dumps
+        from collector.client.recording import dumps
         dumps.STALL_TIMEOUT_S = 0.1
         spans(1); collector.flush(); ready()
         spans({RING + 1000})
@@ -228,9 +221,9 @@ def test_5_a_job_that_scribbles_on_its_memory_harms_only_itself(service):
             import os, random
             client = collector.connect()
             with client.span("a"): pass
-            memory = client._recorder.segment.memory
+            memory = client._recorder.shared_memory.memory
             memory[:8192] = random.Random({seed}).randbytes(8192)
-            try: os.ftruncate(client._recorder.segment.fd, 0)
+            try: os.ftruncate(client._recorder.shared_memory.fd, 0)
             except PermissionError: os._exit(0)
             os._exit(1)
             """,

@@ -14,7 +14,7 @@ import pytest
 import collector
 from collector.errors import BusyError
 from collector.protocol import codec
-from collector.service import subscribers
+from collector.service.pipeline import subscribers
 from tests.support import Service, eventually, fates, names, tell
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 import collector
-from collector.analysis.faults import fault_reports
+from collector.analysis.faults.reports import fault_reports
 from tests.proxy import Proxy
 from tests.soak import job
 from tests.soak.job import ACKED_SPANS, ACKED_TURNS, BATCH, BEGUN, OBEYED, ORDER, SPANS, TURNS

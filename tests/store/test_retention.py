@@ -7,7 +7,7 @@ import collector
 from collector.store import layout, seal
 from collector.store.budget import StoreLimits
 from collector.store.part import Part
-from collector.store.schema import ClientRecord
+from collector.vocabulary.clients import ClientRecord
 from tests.support import Service, cli, cli_json, eventually, fates, rows
 
 LABELS = [{"label": 1, "name": "step", "kind": "step"}]

@@ -1,13 +1,5 @@
-"""The summary tables. Importing a module registers its assemblers. See `docs/tables.md`."""
+"""The summary tables of `docs/tables.md`. Each file registers some with `@assembler`."""
 
-from collector.analysis.tables import (
-    breakdown,
-    fusions,
-    memory,
-    slowest,
-    statistics,
-    step_trace,
-    tasks,
-)
+from collector.plugins import import_all
 
-__all__ = ["breakdown", "fusions", "memory", "slowest", "statistics", "step_trace", "tasks"]
+import_all(__name__)

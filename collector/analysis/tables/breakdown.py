@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from collector.analysis.cells import INTEGER, REAL, TEXT, device_name, from_rows
-from collector.analysis.columns import Columns, grouped, numbers, pick, within
-from collector.analysis.intervals import Times, Union
-from collector.analysis.registry import Inputs, Needs, assembler
-from collector.protocol.kinds import DEVICE_KINDS, NONE
+from collector.analysis.data.cells import INTEGER, REAL, TEXT, device_name, from_rows
+from collector.analysis.data.columns import Columns, grouped, numbers, pick, within
+from collector.analysis.data.intervals import Times, Union
+from collector.analysis.tables.registry import Inputs, Needs, assembler
+from collector.vocabulary.kinds import DEVICE_KINDS, NONE
 
 _TIMES = (
     "Step Time(us)",

@@ -5,9 +5,9 @@ import re
 import numpy as np
 import pyarrow as pa
 
-from collector.analysis.cells import INTEGER, REAL, TEXT, device_name, from_rows
-from collector.analysis.registry import Inputs, Needs, assembler
-from collector.protocol.kinds import NONE
+from collector.analysis.data.cells import INTEGER, REAL, TEXT, device_name, from_rows
+from collector.analysis.tables.registry import Inputs, Needs, assembler
+from collector.vocabulary.kinds import NONE
 
 _INDUCTOR = r"(?:triton_[a-z]+|cpp)_fused_([A-Za-z_][A-Za-z0-9_]*?)_[0-9]+(?:_?[0-9de]+)?$"
 # Inductor joins operators' names with underscores, which many have themselves. These are the

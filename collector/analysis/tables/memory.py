@@ -4,9 +4,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from collector.analysis.cells import device_names, instants
-from collector.analysis.columns import numbers
-from collector.analysis.registry import Inputs, Needs, assembler
+from collector.analysis.data.cells import device_names, instants
+from collector.analysis.data.columns import numbers
+from collector.analysis.tables.registry import Inputs, Needs, assembler
 
 _TOTALS = pa.array(["process", "device"])
 

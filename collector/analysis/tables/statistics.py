@@ -2,11 +2,11 @@
 
 import pyarrow as pa
 
-from collector.analysis.cells import INTEGER, REAL, TEXT, device_name, from_rows, microseconds
-from collector.analysis.columns import pick
-from collector.analysis.registry import Inputs, Needs, assembler
-from collector.analysis.summaries import Summary, shares, summarize
-from collector.protocol.kinds import DEVICE_KINDS
+from collector.analysis.data.cells import INTEGER, REAL, TEXT, device_name, from_rows, microseconds
+from collector.analysis.data.columns import pick
+from collector.analysis.data.summaries import Summary, shares, summarize
+from collector.analysis.tables.registry import Inputs, Needs, assembler
+from collector.vocabulary.kinds import DEVICE_KINDS
 
 _DURATIONS = Needs(columns=("device", "duration_ns", "self_ns"), by_rank=True)
 _TIMES = {

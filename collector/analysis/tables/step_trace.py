@@ -5,9 +5,17 @@ from typing import Any
 
 import pyarrow as pa
 
-from collector.analysis.cells import INSTANT, INTEGER, REAL, TEXT, device_name, from_rows, instant
-from collector.analysis.registry import Inputs, Needs, assembler
-from collector.protocol.kinds import NONE
+from collector.analysis.data.cells import (
+    INSTANT,
+    INTEGER,
+    REAL,
+    TEXT,
+    device_name,
+    from_rows,
+    instant,
+)
+from collector.analysis.tables.registry import Inputs, Needs, assembler
+from collector.vocabulary.kinds import NONE
 
 _COLUMNS = {
     "Device_id": TEXT,

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from collector.analysis.cells import INTEGER, TEXT, device_names, instants, texts_at
-from collector.analysis.columns import Columns, nullable, numbers, pick
-from collector.analysis.registry import Inputs, Needs, assembler
-from collector.protocol.kinds import DEVICE_KINDS
+from collector.analysis.data.cells import INTEGER, TEXT, device_names, instants, texts_at
+from collector.analysis.data.columns import Columns, nullable, numbers, pick
+from collector.analysis.tables.registry import Inputs, Needs, assembler
+from collector.vocabulary.kinds import DEVICE_KINDS
 
 
 @assembler(

@@ -1,1 +1,1 @@
-"""What `collector run` puts on a job's PYTHONPATH. It uses only the standard library."""
+"""By this folder, `collector run` tells our package from a job's own `collector`."""

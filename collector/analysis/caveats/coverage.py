@@ -1,0 +1,32 @@
+"""How much of a live job's device work was seen."""
+
+import numpy as np
+
+from collector.analysis.data.columns import numbers
+from collector.analysis.data.dataset import Dataset
+from collector.vocabulary.names import ACCELERATOR
+
+
+def caveats(dataset: Dataset) -> list[str]:
+    facts, windows = dataset.table("facts"), dataset.table("windows")
+    if not dataset.has_device_tasks:
+        if ACCELERATOR not in facts["name"].to_pylist():
+            return []
+        return [
+            "the job used an accelerator and no kernels were collected, so operators' times are "
+            "launch times, not device times."
+        ]
+    if not len(windows):
+        return []
+    sampled = set(zip(windows["client"].to_pylist(), windows["step"].to_pylist(), strict=True))
+    steps = dataset.all_spans(["step"], dataset.labels.is_kind("step"))
+    ids = np.array([client.client for client in dataset.clients])[steps["client"]]
+    every = set(zip(ids.tolist(), steps["step"].tolist(), strict=True))
+    if every and every <= sampled:
+        return []
+    seconds = numbers(windows["duration_ns"]).sum() / 1e9
+    where = f"{len(every & sampled):,} of {len(every):,} steps" if every else "windows"
+    return [
+        f"device kernels were sampled in {where} ({seconds:.3g} s in all). Device tables count "
+        "only those; the rest is unknown, not idle."
+    ]

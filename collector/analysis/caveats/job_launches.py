@@ -1,0 +1,87 @@
+"""The separate launches of a job that one run holds. They are not the launches of kernels.
+
+Each `collector run` is an *invocation*. The tasks of one `srun`, or one command on each of several
+hosts, are invocations of one launch. A new launch shows in another Slurm step, or in a *seat*, a
+host and a rank, that is taken a second time.
+"""
+
+import contextlib
+
+import attrs
+import msgspec
+
+from collector.analysis.data.dataset import Dataset
+from collector.store.reader import RunFolder
+from collector.vocabulary.clients import ClientRecord
+from collector.vocabulary.names import INVOCATION
+
+SHOWN_LAUNCHES = 4
+
+
+@attrs.frozen
+class Invocation:
+    """One `collector run`, as `client/process/identity.py` describes it."""
+
+    id: str = ""
+    seat: str = ""
+    slurm_step: str = ""
+    requeues: str = "0"
+
+
+@attrs.define
+class JobLaunch:
+    """One start of a job: the processes that were started together."""
+
+    slurm_step: str
+    requeues: str
+    seats: dict[str, str] = attrs.field(factory=dict)  # the id of the invocation in each
+    clients: list[ClientRecord] = attrs.field(factory=list)
+
+    def admits(self, invocation: Invocation) -> bool:
+        is_free = self.seats.get(invocation.seat, invocation.id) == invocation.id
+        is_same_step = invocation.slurm_step == self.slurm_step
+        return is_free and is_same_step and invocation.requeues == self.requeues
+
+
+def invocations(folder: RunFolder) -> dict[int, Invocation]:
+    """By client, in the order they joined. A client that did not say is left out."""
+    found = {}
+    for fact in folder.table("facts").to_pylist():
+        if fact["name"] == INVOCATION:
+            with contextlib.suppress(msgspec.DecodeError, TypeError, RecursionError):
+                found[fact["client"]] = msgspec.json.decode(fact["value"], type=Invocation)
+    return found
+
+
+def launches(dataset: Dataset) -> list[JobLaunch]:
+    """In the order they began."""
+    records = {record.client: record for record in dataset.clients}
+    found: list[JobLaunch] = []
+    for folder in dataset.folders:
+        for client, invocation in invocations(folder).items():
+            if client not in records:
+                continue
+            launch = next((each for each in found if each.admits(invocation)), None)
+            if launch is None:
+                found.append(launch := JobLaunch(invocation.slurm_step, invocation.requeues))
+            launch.seats[invocation.seat] = invocation.id
+            launch.clients.append(records[client])
+    return found
+
+
+def caveats(dataset: Dataset) -> list[str]:
+    """A job that Slurm has requeued is still one experiment, so that alone is no reason to warn."""
+    found = launches(dataset)
+    jobs = {each.slurm_step.partition(".")[0] for each in found}
+    if len(jobs) < 2 and len(found) == len({each.requeues for each in found}):
+        return []
+    texts = [
+        f"`{each.clients[0].command[:80]}`"
+        + (f" (Slurm {each.slurm_step})" if each.slurm_step else "")
+        for each in found[:SHOWN_LAUNCHES]
+    ]
+    more = f"; and {len(found) - SHOWN_LAUNCHES} more" if len(found) > SHOWN_LAUNCHES else ""
+    return [
+        f"this holds {len(found)} separate launches, and every table pools them: "
+        f"{'; '.join(texts)}{more}. To keep experiments apart, give each a run of its own."
+    ]

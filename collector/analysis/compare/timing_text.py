@@ -1,0 +1,87 @@
+"""A comparison of timings, for a person."""
+
+from collections.abc import Iterator
+
+from collector.analysis.compare.timing import MIN_STEPS, Change, Timing
+from collector.analysis.data.cells import TEXT, duration, from_rows
+from collector.analysis.text import table_lines
+from collector.text.printable import printable
+
+SHOWN = 12
+_NOTABLE_DRIFT_PERCENT = 5
+
+
+def timing_lines(timing: Timing, width: int) -> Iterator[str]:
+    step, changes = timing.step, timing.changes
+    counts = "{:,} steps against {:,}, after {} and {} of warm-up".format(
+        *timing.steps, *timing.warm_up_steps
+    )
+    if step.verdict == "too short":
+        yield f"Too short to judge: {counts}. Each run needs {MIN_STEPS}."
+        if not all(timing.steps):
+            yield "Steps are found from a PyTorch optimizer, or marked with collector.step()."
+            return
+        yield f"A step took {_both(step)}, which may be noise."
+    else:
+        yield printable(_headline(step, changes))
+        beyond = "within" if step.verdict == "same" else "beyond"
+        yield f"A step: {_both(step)}, {beyond} the noise of {_time(step.noise_us or 0)}."
+        yield f"Compared {counts}."
+        if abs(timing.drift_percent) >= _NOTABLE_DRIFT_PERCENT:
+            yield (
+                f"The host's operators all changed by about {timing.drift_percent:+.0f}%, which "
+                "points to the machine or its load."
+            )
+    for title, verdicts in (("Changed", ("slower", "faster")), ("Came or went", ("came", "went"))):
+        if found := [each for each in changes if each.verdict in verdicts]:
+            names = (title, "Kind", "BASE", "NEW", "Change", "Why")
+            rows = (
+                (c.name, c.kind, _time(c.base_us), _time(c.new_us), _signed(c.change_us), _why(c))
+                for c in found[:SHOWN]
+            )
+            yield ""
+            yield from table_lines(from_rows(dict.fromkeys(names, TEXT), rows), width)
+            if len(found) > SHOWN:
+                yield f"and {len(found) - SHOWN:,} more, which --format csv lists"
+
+
+def _headline(step: Change, changes: list[Change]) -> str:
+    largest_us = max((abs(each.change_us) for each in changes), default=0)
+    if not changes or (step.verdict != "same" and largest_us < abs(step.change_us) / 10):
+        if step.verdict == "same":
+            return "No change beyond noise."
+        return f"The step got {step.verdict}, and no one part stands out."
+    first = changes[0]
+    what = f"The {first.kind} {first.name[:200]}"
+    if first.kind == "module's kernels":
+        what = f"The device's work for the module {first.name[:200]}"
+    if first.verdict in ("came", "went"):
+        return f"{what} {first.verdict}: {_signed(first.change_us)} a step."
+    why = "" if first.base_count == first.new_count == 1 else f"; {_why(first)}"
+    return f"{what} got {first.verdict}: {_both(first)} a step{why}."
+
+
+def _both(change: Change) -> str:
+    percent = "" if change.change_percent is None else f" ({change.change_percent:+,.1f}%)"
+    return f"{_time(change.base_us)} -> {_time(change.new_us)}{percent}"
+
+
+def _why(change: Change) -> str:
+    calls = f"{change.base_count:,.6g} -> {change.new_count:,.6g} calls"
+    if not (change.base_count and change.new_count):
+        return calls
+    each = change.base_us / change.base_count, change.new_us / change.new_count
+    cost = f"{_time(each[0])} -> {_time(each[1])} a call"
+    if change.base_count == change.new_count:
+        return f"cost: {cost}"
+    if abs(change.from_cost_us) < abs(change.from_count_us) / 2:
+        return f"count: {calls}"
+    return f"both: {calls}, {cost}"
+
+
+def _time(microseconds: float) -> str:
+    return duration(1000 * microseconds) if microseconds else "-"
+
+
+def _signed(microseconds: float) -> str:
+    return ("+" if microseconds > 0 else "") + duration(1000 * microseconds)

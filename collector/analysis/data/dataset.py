@@ -1,0 +1,299 @@
+"""One or more run folders, narrowed to what was asked for, as the tables' input."""
+
+import collections
+import copy
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import attrs
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from collector.analysis.data.columns import Columns, Mask, joined, numbers, only, pick, within
+from collector.analysis.data.labels import Labels
+from collector.capture.values import Intervals
+from collector.errors import InputError
+from collector.store.reader import RunFolder
+from collector.store.schema import SCHEMAS
+from collector.vocabulary.clients import ClientRecord
+from collector.vocabulary.kinds import DEVICE_KINDS, NONE
+from collector.vocabulary.tables import TABLES
+
+T = TypeVar("T")
+
+
+@attrs.frozen(kw_only=True)
+class Selection:
+    """The part of a run that a reader has asked for.
+
+    Times are nanoseconds after the run's first span. A span counts if it starts in them.
+    """
+
+    steps: Intervals | None = None
+    ranks: Intervals | None = None
+    since_ns: int | None = None
+    until_ns: int | None = None
+
+
+class Dataset:
+    """The chosen part of one or more run folders, which every analysis reads.
+
+    Any thread may read it. In what it returns, times count from the epoch and NONE is null.
+    """
+
+    def __init__(self, folders: Sequence[RunFolder], selection: Selection | None = None) -> None:
+        self.folders = folders
+        self.selection = selection or Selection()
+        everyone = [record for each in folders for record in each.clients]
+        if len({record.client for record in everyone}) < len(everyone):
+            raise InputError("two of the sources hold the same process. Give each run once.")
+        is_chosen = within(self.selection.ranks, np.array([record.rank for record in everyone]))
+        self.clients: list[ClientRecord] = list(itertools.compress(everyone, is_chosen))
+        self.runner: Runner = _run_here
+        self._results = _Results()
+        self._of_whole_run = _Results()  # shared with every narrowing of it
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a worker, which has a working folder of its own and runs what it gets by itself."""
+        folders = [copy.copy(folder) for folder in self.folders]
+        for folder in folders:
+            folder.path, folder.problems = folder.path.absolute(), []
+        return vars(self) | {"folders": folders, "runner": _run_here, "_results": _Results()}
+
+    def apply(self, compute: Callable[["Dataset"], T]) -> T:
+        """`compute(self)`, on the cluster if there is one."""
+        result: T = self.runner(compute, [self])[0]
+        return result
+
+    def gather(self, compute: Callable[["Dataset"], T]) -> list[T]:
+        """`compute` of each partition: the ranks that began in one part, so on one host."""
+        places: dict[int, tuple[int, int]] = {}
+        for number, folder in enumerate(self.folders):
+            parts = folder.first_parts()
+            for record in folder.clients:
+                places.setdefault(record.rank, (number, parts[record.client]))
+        ranks = collections.defaultdict(list)
+        for rank in sorted({record.rank for record in self.clients}):
+            ranks[places[rank]].append(rank)
+        if len(ranks) < 2:
+            return [self.apply(compute)]
+        return self.runner(compute, [self.narrowed(ranks=only(each)) for each in ranks.values()])
+
+    def once(self, compute: Callable[["Dataset"], T]) -> T:
+        """`compute(self)`, worked out once however many tables ask."""
+        return self._results.get(compute, lambda: compute(self))
+
+    def _once_for_run(self, compute: Callable[["Dataset"], T]) -> T:
+        return self._of_whole_run.get(compute, lambda: compute(self.selecting(Selection())))
+
+    def selecting(self, selection: Selection) -> "Dataset":
+        other = Dataset(self.folders, selection)
+        other.runner, other._of_whole_run = self.runner, self._of_whole_run
+        return other
+
+    def narrowed(self, **changes: Any) -> "Dataset":
+        """The same, with some fields of its selection replaced."""
+        return self.selecting(attrs.evolve(self.selection, **changes))
+
+    @property
+    def name(self) -> str:
+        return ", ".join(dict.fromkeys(folder.name for folder in self.folders))
+
+    @property
+    def labels(self) -> Labels:
+        return self._once_for_run(_labels)
+
+    def spans(
+        self, columns: Sequence[str], labels: Mask | None = None, *, unfinished: bool = False
+    ) -> Iterator[Columns]:
+        """The chosen spans a chunk at a time, with `columns`, `label`, `client` and `rank`.
+
+        `label` and `client` are rows of `labels` and `clients`. Only these columns are read.
+        """
+        if labels is not None and not labels[:-1].any():
+            return
+        wanted = dict.fromkeys(["client", "label", "unfinished", *columns])
+        wanted |= {"step": None} if self.selection.steps is not None else {}
+        wanted |= {"start_ns": None} if self._has_window else {}
+        ids = {record.client for record in self.clients}
+        for folder in self.folders:
+            for table in folder.chunks(
+                "spans", list(wanted), clients=ids, steps=self.selection.steps
+            ):
+                chunk: Columns = {"label": self.labels.rows(table["label"])}
+                chunk["unfinished"] = numbers(table["unfinished"], False)
+                chunk |= {
+                    name: numbers(table[name])
+                    for name in wanted
+                    if name not in chunk and name != "client"
+                }
+                if "self_ns" in chunk and table["self_ns"].null_count:
+                    # A span that was timed elsewhere has no children.
+                    own = chunk["self_ns"]
+                    chunk["self_ns"] = np.where(own == NONE, chunk["duration_ns"], own)
+                keep = self._place(table, chunk, "start_ns")
+                if labels is not None:
+                    keep &= labels[chunk["label"]]
+                if not unfinished:
+                    keep &= ~chunk["unfinished"]
+                if keep.all():
+                    yield chunk
+                elif keep.any():
+                    yield pick(chunk, keep)
+
+    def whole_steps(self, columns: Sequence[str]) -> Columns:
+        """The steps' own spans, but for those whose beginning a flight recorder has folded."""
+        steps = self.all_spans(["step", *columns], self.labels.is_kind("step"))
+        cut = [n for folder in self.folders for each in folder.histories for n in each.cut_steps]
+        return pick(steps, ~np.isin(steps["step"], cut))
+
+    @property
+    def counts_folded(self) -> bool:
+        """Folded spans have no step or time to be chosen by."""
+        is_narrowed = self.selection.steps is not None or self._has_window
+        return not is_narrowed and any(folder.histories for folder in self.folders)
+
+    def durations(self, labels: Mask, measure: str) -> Iterator[Columns]:
+        """For `summaries`: chunks of spans, and then of the folded spans' buckets of `measure`."""
+        yield from self.spans(["device", "duration_ns", "self_ns"], labels)
+        for folder in self.folders if self.counts_folded else ():
+            for table in folder.chunks("folded"):
+                table = table.filter(pc.equal(table["measure"], measure)).drop_columns("measure")
+                chunk = {name: numbers(table[name]) for name in table.column_names}
+                chunk["label"] = self.labels.rows(table["label"])
+                if (
+                    keep := labels[chunk["label"]] & within(self.selection.ranks, chunk["rank"])
+                ).any():
+                    yield pick(chunk, keep)
+
+    def all_spans(
+        self, columns: Sequence[str], labels: Mask | None = None, **options: bool
+    ) -> Columns:
+        """`spans` in one piece: for those that are few, or that each make a row of the result."""
+        return joined(
+            self.spans(columns, labels, **options),
+            ["label", "client", "rank", "unfinished", *columns],
+        )
+
+    def stored(self, name: str) -> pa.Table:
+        """A table as the folders have it, whatever is chosen."""
+        own = (each for each in self.folders if name in SCHEMAS or name in each.table_names())
+        table = pa.concat_tables([each.table(name) for each in own], promote_options="permissive")
+        return table.drop_columns(list(TABLES[name].private_columns)) if name in TABLES else table
+
+    def table(self, name: str) -> pa.Table:
+        """A stored table, whole. Rows of clients are narrowed like spans, and gain a `rank`
+        and a `process`, their row of `clients`.
+        """
+        table = self.stored(name)
+        if name not in SCHEMAS or "client" not in table.column_names or name == "clients":
+            return table
+        chunk = {
+            key: numbers(table[key]) for key in ("step", "time_ns") if key in table.column_names
+        }
+        keep = self._place(table, chunk, "time_ns")
+        if "time_ns" in chunk:
+            at = table.column_names.index("time_ns")
+            table = table.set_column(at, "time_ns", pa.array(chunk["time_ns"]))
+        table = table.append_column("rank", pa.array(chunk["rank"]))
+        return table.append_column("process", pa.array(chunk["client"])).filter(keep)
+
+    def _place(self, table: pa.Table, chunk: Columns, time: str) -> Mask:
+        """Adds each row's client and rank, and moves its time to the epoch. Says if it is kept."""
+        ids, ranks, offsets = self._client_columns
+        chunk["client"] = client = numbers(pc.index_in(table["client"], ids), len(ids))
+        chunk["rank"] = ranks[client]
+        keep: Mask = client < len(ids)
+        if time in chunk:
+            chunk[time] = chunk[time] + offsets[client]
+            if self.selection.since_ns is not None:
+                keep &= chunk[time] >= self.first_ns + self.selection.since_ns
+            if self.selection.until_ns is not None:
+                keep &= chunk[time] <= self.first_ns + self.selection.until_ns
+        if "step" in chunk and self.selection.steps is not None:
+            keep &= within(self.selection.steps, chunk["step"])
+        return keep
+
+    @functools.cached_property
+    def _client_columns(self) -> tuple[pa.Array, NDArray[np.int64], NDArray[np.int64]]:
+        ids = pa.array([record.client for record in self.clients], pa.int64())
+        ranks = np.array([record.rank for record in self.clients] + [0])
+        return ids, ranks, np.array([record.epoch_offset_ns for record in self.clients] + [0])
+
+    @property
+    def _has_window(self) -> bool:
+        return self.selection.since_ns is not None or self.selection.until_ns is not None
+
+    @property
+    def first_ns(self) -> int:
+        """When the run's first span started."""
+        return self._once_for_run(_first_ns)
+
+    @property
+    def has_device_tasks(self) -> bool:
+        """Whether the run has any, chosen or not: narrowing never changes a table's kind."""
+        return bool(self.labels.is_kind(*DEVICE_KINDS).any()) or self.has_device_collectives
+
+    @property
+    def has_device_collectives(self) -> bool:
+        return self._once_for_run(_has_device_collectives)
+
+    def with_following_steps(self) -> "Dataset":
+        """The same, with the step after each chosen one."""
+        steps = self.selection.steps
+        if steps is None:
+            return self
+        return self.narrowed(steps=tuple((first, last + 1) for first, last in steps))
+
+
+Runner = Callable[[Callable[[Dataset], Any], list[Dataset]], list[Any]]
+
+
+def _run_here(compute: Callable[[Dataset], T], datasets: list[Dataset]) -> list[T]:
+    return [compute(each) for each in datasets]
+
+
+class _Results:
+    """Results that are each worked out once, however many threads ask."""
+
+    def __init__(self, values: dict[object, Any] | None = None) -> None:
+        self._locks: dict[object, threading.Lock] = {}
+        self._values = values or {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Results, (self._values.copy(),)
+
+    def get(self, key: object, compute: Callable[[], T]) -> T:
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._values:
+                self._values[key] = compute()
+            value: T = self._values[key]
+            return value
+
+
+def _labels(dataset: Dataset) -> Labels:
+    return Labels(dataset.table("labels"))
+
+
+def _first_ns(dataset: Dataset) -> int:
+    return min((each for each in dataset.gather(_earliest) if each is not None), default=0)
+
+
+def _earliest(dataset: Dataset) -> int | None:
+    chunks = dataset.spans(["start_ns"], unfinished=True)
+    return min((int(chunk["start_ns"].min()) for chunk in chunks), default=None)
+
+
+def _has_device_collectives(dataset: Dataset) -> bool:
+    has_any = bool(dataset.labels.is_kind("communication").any())
+    return has_any and any(dataset.gather(_has_a_device_collective))
+
+
+def _has_a_device_collective(dataset: Dataset) -> bool:
+    chunks = dataset.spans(["device"], dataset.labels.is_kind("communication"))
+    return any((chunk["device"] != NONE).any() for chunk in chunks)

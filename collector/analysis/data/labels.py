@@ -1,0 +1,56 @@
+"""What a run's spans are called, and masks that answer a question for all labels at once."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from collector.analysis.data.columns import Mask, numbers
+from collector.store.schema import SCHEMAS
+
+UNKNOWN = "<unknown>"  # the name of a span whose label was lost with a damaged file
+
+
+class Labels:
+    """A run's labels. Spans refer to them by row, and the last row stands for any that is lost."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self._hashes, first = np.unique(numbers(table["label"]), return_index=True)
+        unknown = pa.Table.from_pylist([{"name": UNKNOWN, "kind": "range"}], SCHEMAS["labels"])
+        self.table = pa.concat_tables([table.take(first), unknown]).combine_chunks()
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __getitem__(self, field: str) -> pa.Array:
+        return self.table[field].chunk(0)
+
+    def rows(self, hashes: pa.ChunkedArray) -> NDArray[np.int64]:
+        return numbers(pc.index_in(hashes, pa.array(self._hashes)), len(self._hashes))
+
+    def is_kind(self, *kinds: str) -> Mask:
+        return self.is_in("kind", *kinds)
+
+    def is_python_call(self) -> Mask:
+        """Python's calls, in a trace that has them. They would bury the modules and operators."""
+        return self.is_in("level", "python") & ~self.is_kind("module")
+
+    def is_in(self, field: str, *values: str) -> Mask:
+        found: Mask = pc.is_in(self[field], pa.array(values)).to_numpy(zero_copy_only=False)
+        return found
+
+    def matching(self, pattern: str, field: str = "name") -> Mask:
+        """By a regular expression, which may match anywhere."""
+        return numbers(pc.match_substring_regex(self[field], pattern), False)
+
+    def first_of(self, *fields: str) -> pa.Array:
+        """For each label, the first of these fields that it has."""
+        return pc.coalesce(*map(self.__getitem__, fields))
+
+    def groups(self, *texts: pa.Array) -> tuple[NDArray[np.int64], list[tuple[Any, ...]]]:
+        """Numbers the labels so that those with the same texts share one, and lists the texts."""
+        found: dict[tuple[Any, ...], int] = {}
+        keys = zip(*(each.to_pylist() for each in texts), strict=True)
+        return np.array([found.setdefault(key, len(found)) for key in keys], np.int64), list(found)

@@ -1,0 +1,1 @@
+"""A run's crashes, exceptions, hangs and kernel faults."""

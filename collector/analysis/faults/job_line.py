@@ -1,0 +1,53 @@
+"""Finds the job's own line among the frames of a stack or a traceback."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from collector.vocabulary.names import OWN_FOLDERS
+
+# Frames that are never the answer: Python's own, and those of torch, numpy and the collector.
+_MACHINERY = re.compile(
+    r"/lib(64)?/python3[.0-9t]*/(?!(site|dist)-packages/)|^<frozen |^<eval_with_key>"
+    rf"|/(site|dist)-packages/(torch|numpy|collector)/|/torchinductor_|{OWN_FOLDERS}"
+)
+_INSTALLED = re.compile(r"/(site|dist)-packages/")
+_IN_A_STACK = re.compile(r"(.*):([0-9]+) in (.*)")
+# In a group's traceback each line starts with bars. The source line is absent for `python -c`.
+_IN_A_TRACEBACK = re.compile(
+    r'^([ |]*)File "(.*)", line ([0-9]+), in (.*)(?:\n\1  (?![ ^~])(.*))?', re.MULTILINE
+)
+
+
+class Line(NamedTuple):
+    """A line of source code. `text` is empty if it is not known."""
+
+    file: str
+    number: int
+    function: str
+    text: str
+
+    @property
+    def where(self) -> str:
+        return f"{self.file}:{self.number}"
+
+
+def stack_lines(frames: Sequence[str], texts: Mapping[str, str]) -> list[Line]:
+    """For frames such as `train.py:7 in main`. `texts` has the source by `path:line`."""
+    found = filter(None, map(_IN_A_STACK.fullmatch, frames))
+    return [Line(m[1], int(m[2][:9]), m[3], texts.get(f"{m[1]}:{m[2]}", "")) for m in found]
+
+
+def traceback_lines(text: str) -> list[Line]:
+    """The frames of a traceback as Python prints it, and of any that its message quotes."""
+    return [Line(m[2], int(m[3][:9]), m[4], m[5] or "") for m in _IN_A_TRACEBACK.finditer(text)]
+
+
+def job_lines(lines: Sequence[Line]) -> list[Line]:
+    """The innermost line outside the machinery, given the innermost last.
+
+    If that is in an installed package, the innermost line of the user's own files follows.
+    """
+    outside = [line for line in lines if not _MACHINERY.search(line.file)]
+    own = [line for line in outside if not _INSTALLED.search(line.file)]
+    return list(dict.fromkeys([*outside[-1:], *own[-1:]]))

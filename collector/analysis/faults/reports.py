@@ -1,0 +1,74 @@
+"""Gathers a run's faults into reports, each with the job's own line."""
+
+import json
+from typing import Any
+
+from collector.analysis.data.dataset import Dataset
+from collector.analysis.faults.job_line import Line, job_lines, stack_lines, traceback_lines
+from collector.analysis.faults.unseen_deaths import unseen_deaths
+
+Report = dict[str, Any]
+
+UNWINDING_NS = 2 * 10**9  # spans end as an exception leaves them, just before it is reported
+_ENDINGS = ("crash", "exception")
+
+
+def fault_reports(dataset: Dataset) -> list[Report]:
+    """In order of time. A hang has `recovered`: the text of its end, or None."""
+    reports: list[Report] = []
+    ended: set[int] = set()  # clients with a report of their crash or exception
+    hangs: dict[tuple[int, int], Report] = {}
+    resumed: dict[int, tuple[Report, int]] = {}  # each client's last hang that ended, and when
+    rows = dataset.table("faults").sort_by([("time_ns", "ascending"), ("number", "ascending")])
+    last = {row["client"]: row for row in rows.to_pylist()}
+    for row in rows.to_pylist():
+        details, client = json.loads(row["details"]), dataset.clients[row["process"]]
+        if row["kind"] == "recovered":
+            hang = hangs.pop((row["client"], details["hang"]), {})
+            hang["recovered"], resumed[row["client"]] = row["cause"], (hang, row["time_ns"])
+            continue
+        if row["kind"] in _ENDINGS and row["client"] in resumed:
+            hang, time_ns = resumed.pop(row["client"])
+            if row["time_ns"] - time_ns < UNWINDING_NS and not details.get("worked_since_hang"):
+                hang["recovered"] = None
+        if details.get("lost") and (client.state != "cut" or row != last[row["client"]]):
+            continue  # only its link was down
+        report = {name: row[name] for name in ("kind", "cause", "rank", "step", "time_ns")}
+        reports.append(report := report | {"pid": client.pid, "host": client.host, **details})
+        report |= _place(report)
+        if row["kind"] in _ENDINGS:
+            ended.add(row["client"])
+        if row["kind"] == "hang":
+            hangs[row["client"], row["number"]] = report
+            # An exception, as when a hung job is interrupted, also ends with a goodbye.
+            is_well = client.state == "closed" and last[row["client"]]["kind"] not in _ENDINGS
+            report["recovered"] = "it later ended normally" if is_well else None
+    reports = [each for each in reports if not (each.get("may_be_slow") and each["recovered"])]
+    reports.sort(key=_causes_first)
+    return reports + [each | _place(each) for each in unseen_deaths(dataset, ended)]
+
+
+def _causes_first(report: Report) -> int:
+    """A worker's death is seen a moment after the exception that it causes in its parent."""
+    is_workers_death = report["kind"] == "crash" and report.get("role")
+    return int(report["time_ns"]) - (UNWINDING_NS if is_workers_death else 0)
+
+
+def _place(report: Report) -> Report:
+    """`where` is the job's own line, as `path:line`. `lines` has it with its text."""
+    lines = job_lines(_frames(report))
+    return {"where": lines[0].where if lines else None, "lines": [n._asdict() for n in lines]}
+
+
+def _frames(report: Report) -> list[Line]:
+    if "traceback" in report:
+        return traceback_lines(report["traceback"])
+    stacks = report.get("stacks", [])
+    threads = [report.get("stuck_thread"), *(each["thread"] for each in report.get("threads", ()))]
+    likely = [each for each in stacks if each.get("has_crashed")]
+    likely += [each for thread in threads if thread for each in stacks if each["thread"] == thread]
+    likely += [each for each in stacks if each["name"] == "MainThread" or len(stacks) == 1]
+    if report["kind"] == "hang":  # at exit, Python itself waits for the job's other threads
+        likely += stacks
+    found = (stack_lines(each["frames"], report.get("sources", {})) for each in likely)
+    return next((lines for lines in found if report["kind"] != "hang" or job_lines(lines)), [])

@@ -1,0 +1,140 @@
+"""A fault's report as text for a person."""
+
+import collections
+import itertools
+import os
+import re
+from collections.abc import Iterator
+
+from collector.analysis.data.cells import duration
+from collector.analysis.faults.reports import Report
+
+SHOWN_FRAMES = 8
+MAX_TRACEBACK_LINES = 40
+_LIBRARY = re.compile(r"/lib(64)?/python3[.0-9t]*/|^<frozen ")
+_WAITS = re.compile(r"/threading\.py:[0-9]+ in wait$")
+_VERBS = {"crash": "died", "exception": "raised", "hang": "hung", "kernel": "had a fault"}
+
+
+def headline(report: Report) -> str:
+    who = f"rank {report['rank']} (pid {report['pid']})"
+    if report.get("role"):
+        who = f"a {report['role']} of {who}"
+    if report.get("unseen"):
+        return f"{who} {report['cause']}"
+    step = "" if report["step"] is None else f" in step {report['step']}"
+    if report.get("after_step") is not None:
+        step = f" after step {report['after_step']}"
+    if report.get("at_exit"):
+        step = " at exit"
+    cause, _, rest = report["cause"].partition("\n")
+    if cause.rstrip().endswith(":"):  # its message starts on a later line
+        cause += rest.lstrip().partition("\n")[0]
+    cause = cause[:300]
+    cause += f" in {report['kernel']}" if report["kind"] == "kernel" else ""
+    recovered = f" (recovered: {report['recovered']})" if report.get("recovered") else ""
+    verb = "died or was cut off" if "lost" in report else _VERBS.get(report["kind"], report["kind"])
+    return f"{who} {verb}{step}: {cause}{recovered}"
+
+
+def located(report: Report) -> str:
+    """What to put after a headline that stands alone."""
+    for line in report["lines"][-1:]:
+        return f", at {os.path.basename(line['file'])}:{line['number']}"
+    return ""
+
+
+def detail_lines(report: Report) -> Iterator[str]:
+    for start, line in zip(("At", "Called from"), report["lines"], strict=False):
+        text = f": {line['text']}" if line["text"] else ""
+        yield f"{start} {line['file']}:{line['number']} in {line['function']}{text}"
+    yield from (each["text"] for each in report.get("collectives", ()))
+    if "threads" in report and not report["threads"]:
+        yield "No span was open."
+    for thread in report.get("threads", ()):
+        yield f"Open on thread {thread['thread']}:"
+        for depth, span in enumerate(thread["spans"]):
+            yield f"{'  ' * min(depth + 1, 12)}{_span(span)}"
+    if operators := report.get("last_operators"):
+        yield "Last operators to finish, the latest last:"
+        yield from (f"  {_span(span)}" for span in operators)
+    if memory := report.get("memory"):
+        places = (
+            "host" if each["device"] is None else f"device {each['device']}" for each in memory
+        )
+        sizes = (f"{(each['size_bytes'] or 0) / 2**20:,.0f} MiB" for each in memory)
+        yield "Last memory sample: " + ", ".join(map("{} on {}".format, sizes, places))
+    yield from _stack_lines(report.get("stacks", []))
+    yield from _traceback_end(report.get("traceback", ""))
+    for core in report.get("cores", ()):
+        yield from _core_lines(core)
+    if records := report.get("exception_dump"):
+        more = report["exception_records_left_out"]
+        names = "; ".join(each["display_name"] for each in records) + (
+            f"; and {more} more" if more else ""
+        )
+        yield f"Exception dump, whole in --format json: {names}"
+    yield from filter(None, [report.get("note")])
+
+
+def _traceback_end(text: str) -> list[str]:
+    """Its last frames, each whole."""
+    lines = [line for line in text.splitlines() if line.strip(" ^~")]
+    starts = [at for at, line in enumerate(lines) if line.lstrip(" |").startswith('File "')]
+    if len(starts) <= SHOWN_FRAMES:
+        return lines[-MAX_TRACEBACK_LINES:]
+    end = lines[starts[-SHOWN_FRAMES] :][-MAX_TRACEBACK_LINES:]
+    return ["The end of its traceback, which is whole in --format json:", *end]
+
+
+def _stack_lines(stacks: list[Report]) -> Iterator[str]:
+    waiting: collections.Counter[str] = collections.Counter()
+    has_culprit = any(each.get("has_crashed") for each in stacks)
+    for stack in sorted(stacks, key=lambda each: not each.get("has_crashed")):
+        name, frames = stack["name"] or "a thread", stack["frames"]
+        if stack.get("has_crashed"):
+            name = "the thread that crashed"
+        own = [at for at, frame in enumerate(frames) if not _LIBRARY.search(frame)]
+        is_idle = not stack.get("has_crashed") if has_culprit else _WAITS.search(frames[-1])
+        if len(stacks) > 1 and not own and is_idle and name != "MainThread":
+            waiting[name] += 1
+            continue
+        yield f"Python stack of {name}, the innermost call last:"
+        # The job's own lines matter most, however deep a library goes below them.
+        shown = {*own[-SHOWN_FRAMES // 2 :], *range(len(frames))[-SHOWN_FRAMES:]}
+        for is_shown, group in itertools.groupby(range(len(frames)), shown.__contains__):
+            yield from (f"  {frames[at]}" for at in group) if is_shown else ["  ..."]
+    if waiting:
+        names = (name + (f" ({count})" if count > 1 else "") for name, count in waiting.items())
+        title = "Libraries' other threads" if has_culprit else "Libraries' threads that wait"
+        yield f"{title}: {', '.join(names)}"
+
+
+def _span(span: Report) -> str:
+    shapes = f" [{span['shapes']}]" if span["shapes"] else ""
+    return f"{span['name']}{shapes}  ({span['kind']}, {duration(span['duration_ns'])})"
+
+
+def _core_lines(core: Report) -> Iterator[str]:
+    places = {
+        "sub-kernel": f"sub-kernel {core.get('node')}"
+        + (f" ({core.get('name')})" if core.get("name") else ""),
+        "kernel": "the kernel itself",
+        "entry": "the fused entry's own code",
+        "unknown": "an unknown place",
+    }
+    yield f"Core {core['id']} ({core['type']}) at PC {core['pc']}: in {places[core['place']]}"
+    if core.get("symbol"):
+        source = f" at {core['source']}" if core["source"] else ""
+        yield f"  symbol:    {core['symbol']}+{core['symbol_offset']:#x}{source}"
+    if core.get("binary"):
+        yield f"  binary:    {core['binary']}, offset {core['binary_offset']}"
+    for name in ("condition", "progress"):
+        if found := core.get(name):
+            raw = found.get("raw") or f"state {found['state']}"
+            yield f"  {name + ':':<11}{found['text']} ({raw})"
+    for name in ("arguments", "workspace"):
+        if block := core.get(name):
+            data = f": {block['data'][:64]}" if "data" in block else ""
+            yield f"  {name + ':':<11}{block['size']} bytes at {block['address']}{data}"
+    yield from (f"  unknown:   {each}" for each in core["unknown"])

@@ -1,0 +1,1 @@
+"""What a job held in memory, over time."""

@@ -1,0 +1,1 @@
+"""A run's dumps, and its first NaN."""

@@ -1,0 +1,117 @@
+"""The tables by name, and the pool that builds them."""
+
+import concurrent.futures
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import pyarrow as pa
+
+from collector.analysis.data.columns import Columns, Mask
+from collector.analysis.data.dataset import Dataset, Selection
+from collector.analysis.data.labels import Labels
+from collector.errors import ServiceError
+
+
+@attrs.frozen(kw_only=True)
+class Needs:
+    """The span columns and the stored tables that an assembler reads."""
+
+    columns: tuple[str, ...] = ()
+    tables: tuple[str, ...] = ()
+    by_rank: bool = False  # each rank's rows come from its own data, so ranks can be done apart
+
+
+class Inputs:
+    """What an assembler is given: the data that it declared, loaded when it asks, and no more."""
+
+    def __init__(self, dataset: Dataset, needs: Needs) -> None:
+        self._dataset = dataset
+        self._needs = needs
+
+    @property
+    def labels(self) -> Labels:
+        return self._dataset.labels
+
+    @property
+    def has_device_tasks(self) -> bool:
+        return self._dataset.has_device_tasks
+
+    @property
+    def has_device_collectives(self) -> bool:
+        return self._dataset.has_device_collectives
+
+    @property
+    def selection(self) -> Selection:
+        return self._dataset.selection
+
+    def with_following_steps(self) -> "Inputs":
+        return Inputs(self._dataset.with_following_steps(), self._needs)
+
+    def spans(self, labels: Mask) -> Iterator[Columns]:
+        return self._dataset.spans(self._needs.columns, labels)
+
+    def all_spans(self, labels: Mask) -> Columns:
+        return self._dataset.all_spans(self._needs.columns, labels)
+
+    def whole_steps(self) -> Columns:
+        return self._dataset.whole_steps(self._needs.columns)
+
+    def durations(self, labels: Mask, measure: str) -> Iterator[Columns]:
+        return self._dataset.durations(labels, measure)
+
+    def table(self, name: str) -> pa.Table:
+        if name not in self._needs.tables:
+            raise LookupError(f"the assembler did not declare that it needs {name}")
+        return self._dataset.table(name)
+
+
+Assemble = Callable[[Inputs], pa.Table]
+
+
+@attrs.frozen
+class Assembler:
+    """A summary table's function, with what it reads. Call it with a dataset."""
+
+    assemble: Assemble
+    needs: Needs
+    fed_by: str  # what would have to be recorded, for when the table is empty
+
+    def __call__(self, dataset: Dataset) -> pa.Table:
+        return dataset.once(self._build_all)
+
+    def _build_all(self, dataset: Dataset) -> pa.Table:
+        if not self.needs.by_rank:
+            return dataset.apply(self._build)
+        return pa.concat_tables(dataset.gather(self._build)).sort_by("Rank")
+
+    def _build(self, dataset: Dataset) -> pa.Table:
+        return self.assemble(Inputs(dataset, self.needs))
+
+
+ASSEMBLERS: dict[str, Assembler] = {}
+
+
+def assembler(needs: Needs, *, fed_by: str) -> Callable[[Assemble], Assemble]:
+    """Registers a function as the table of its name."""
+
+    def register(assemble: Assemble) -> Assemble:
+        ASSEMBLERS[assemble.__name__] = Assembler(assemble, needs, fed_by)
+        return assemble
+
+    return register
+
+
+def build(dataset: Dataset, names: Sequence[str]) -> dict[str, pa.Table | Exception]:
+    return side_by_side(dataset, {name: ASSEMBLERS[name] for name in names})
+
+
+def side_by_side(dataset: Dataset, jobs: Mapping[str, Callable[[Dataset], Any]]) -> dict[str, Any]:
+    """Each job's result. One that fails gives its error in its place."""
+    with concurrent.futures.ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+        futures = {name: pool.submit(job, dataset) for name, job in jobs.items()}
+    for future in futures.values():
+        if isinstance(error := future.exception(), ServiceError):  # the cluster's, not the job's
+            raise error
+    return {name: future.exception() or future.result() for name, future in futures.items()}

@@ -1,0 +1,1 @@
+"""How long steps take, and where their time goes."""

@@ -1,0 +1,123 @@
+"""Where the time goes in a step."""
+
+import collections
+import re
+
+import attrs
+import numpy as np
+import pyarrow as pa
+
+from collector.analysis.data.columns import grouped, numbers, pick
+from collector.analysis.data.dataset import Dataset
+from collector.analysis.data.intervals import Union
+from collector.vocabulary import names
+from collector.vocabulary.kinds import NONE
+
+OUTSIDE = "Python, outside operators"
+COMPILATION = "compilation"
+GARBAGE = "garbage collection"
+DATA = "waiting for data"
+DEVICE = "waiting for the device"
+OPERATORS = "operators"
+COMMUNICATION = "communication"
+_BLOCKED = "blocked in a collective"
+# Where several apply at once, on any of the process's threads, the first one takes the time.
+ACTIVITIES = (COMPILATION, GARBAGE, DATA, DEVICE, _BLOCKED, OPERATORS, COMMUNICATION)
+
+
+@attrs.frozen
+class StepTime:
+    """Where the time of one process went, step by step.
+
+    With no steps, the one entry is all its time, and its step is NONE.
+    """
+
+    rank: int
+    steps: np.ndarray
+    durations_ns: np.ndarray
+    spent_ns: dict[str, np.ndarray]  # in each step, by activity; they add up to its duration
+
+
+def step_times(dataset: Dataset) -> list[StepTime]:
+    found = [each for partition in dataset.gather(_step_times) for each in partition]
+    return [each for each in found if each.steps[0] != NONE] or found
+
+
+def _step_times(dataset: Dataset) -> list[StepTime]:
+    labels = dataset.labels
+    activity = _activities(dataset)
+    steps = dataset.whole_steps(["start_ns", "duration_ns"])
+    unions: dict[int, list[Union]] = collections.defaultdict(lambda: [Union() for _ in ACTIVITIES])
+    for chunk in dataset.spans(["device", "start_ns", "duration_ns"], activity != NONE):
+        for (client,), own in grouped(pick(chunk, chunk["device"] == NONE), "client"):
+            doing = activity[own["label"]]
+            for each in np.flatnonzero(np.bincount(doing)).tolist():
+                unions[client][each].add(
+                    own["start_ns"][doing == each], own["duration_ns"][doing == each]
+                )
+    windows = {
+        client: (own["step"], own["start_ns"], own["start_ns"] + own["duration_ns"])
+        for (client,), own in grouped(pick(steps, np.argsort(steps["start_ns"])), "client")
+    }
+    if not windows:
+        for client, own_unions in unions.items():
+            if extent := own_unions[ACTIVITIES.index(OPERATORS)].extent:
+                windows[client] = np.array([NONE]), np.array(extent[:1]), np.array(extent[1:])
+    is_live = any(not each.imported for folder in dataset.folders for each in folder.clients)
+    is_python = is_live or labels.matching("^aten::").any()
+    outside = OUTSIDE if is_python else "outside operators"
+    found = []
+    for client, (step, low, high) in windows.items():
+        spent, so_far, covered = {}, Union(), np.zeros(len(low), np.int64)
+        for name, union in zip(ACTIVITIES, unions[client], strict=True):
+            before, so_far = covered, Union(so_far, union)
+            covered = so_far.within(low, high) if union.extent else before
+            spent[name] = covered - before
+        spent[COMMUNICATION] += spent.pop(_BLOCKED)
+        spent[outside] = high - low - covered
+        found.append(StepTime(dataset.clients[client].rank, step, high - low, spent))
+    return found
+
+
+def on_device_us(breakdown: pa.Table) -> dict[str, np.ndarray]:
+    """For each row of `step_breakdown`, by activity. They add up to its step time."""
+    us = {name: numbers(breakdown[name]) for name in breakdown.column_names[3:]}
+    return {
+        "computing": us["Computing(us)"] - us["Overlapped(us)"],
+        "computing and communicating": us["Overlapped(us)"],
+        "communicating": us["Communication Not Overlapped(us)"],
+        "copying": us["Copying While Idle(us)"],
+        "idle": us["Idle(us)"] - us["Copying While Idle(us)"],
+    }
+
+
+def work_by_rank(times: list[StepTime], breakdown: pa.Table | None) -> dict[int, float]:
+    """The median step outside communication. Ranks that wait for each other take equally long."""
+    samples: dict[int, list[float]] = {}
+    if breakdown is not None:
+        for row in breakdown.to_pylist():
+            own_us = row["Step Time(us)"] - row["Communication Not Overlapped(us)"]
+            samples.setdefault(row["Rank"], []).append(1000 * own_us)
+    else:
+        for each in times:
+            own = each.durations_ns - each.spent_ns[COMMUNICATION]
+            samples.setdefault(each.rank, []).extend(own.tolist())
+    return {rank: float(np.median(each)) for rank, each in samples.items()}
+
+
+def _activities(dataset: Dataset) -> np.ndarray:
+    """Each label's place in ACTIVITIES."""
+    labels = dataset.labels
+    waits = r"^(cuda|cu|hip|aclrt)\w*Synchronize|^(cuda|hip|aclrt)Memcpy(WithStream)?$"
+    if dataset.has_device_tasks or names.ACCELERATOR in dataset.table("facts")["name"].to_pylist():
+        waits += "|^aten::(_local_scalar_dense|nonzero)$"  # they wait for a result
+    tests = {
+        COMPILATION: labels.matching(rf"^{re.escape(names.COMPILATION)}$|\(dynamo_timed\)$"),
+        GARBAGE: labels.is_in("name", names.GARBAGE_COLLECTION, "Python GC"),
+        DATA: labels.matching(rf"^(enumerate\(DataLoader\)|{re.escape(names.LOADER_START)})"),
+        DEVICE: labels.matching(waits),
+        _BLOCKED: labels.matching("^_?c10d"),
+        OPERATORS: labels.is_kind("op", "api"),
+        COMMUNICATION: labels.is_kind("communication"),
+    }
+    return np.select([tests[name] for name in ACTIVITIES], range(len(ACTIVITIES)), NONE)

@@ -1,0 +1,41 @@
+"""How long each step took, and which steps are still warming up."""
+
+import operator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from collector.analysis.data.columns import Columns, joined, numbers, pick
+from collector.analysis.data.dataset import Dataset
+from collector.analysis.tables.registry import ASSEMBLERS
+from collector.vocabulary.kinds import NONE
+
+
+def step_lengths(dataset: Dataset) -> Columns:
+    """`rank`, `step` and `duration_ns`, by step: on the host, or with none there on the device."""
+    found = dataset.gather(operator.methodcaller("whole_steps", ["duration_ns"]))
+    steps = joined(found, ["rank", "step", "duration_ns"])
+    if not len(steps["step"]) and dataset.has_device_tasks:
+        table = ASSEMBLERS["step_breakdown"](dataset)
+        steps = {"rank": numbers(table["Rank"]), "step": numbers(table["Step"])}
+        steps["duration_ns"] = np.rint(numbers(table["Step Time(us)"]) * 1000).astype(np.int64)
+    order = np.lexsort((steps["duration_ns"], steps["rank"], steps["step"]))
+    return pick(steps, order[steps["step"][order] != NONE])
+
+
+def across_ranks(steps: Columns) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """Each step's number, and its mean length."""
+    found, which, count = np.unique(steps["step"], return_inverse=True, return_counts=True)
+    return found, np.bincount(which, steps["duration_ns"], len(found)) / count
+
+
+def warm_up(found: NDArray[np.int64], lengths: NDArray[np.float64]) -> int:
+    """How many steps to leave out: a job's first, and then the leading ones that are slow."""
+    if len(found) < 2:
+        return 0
+    later = lengths[len(lengths) // 2 :]
+    usual = max(np.quantile(later, 0.9), 1.1 * np.median(later))
+    count = int(found[0] == 0)
+    while count < len(found) // 3 and lengths[count] > usual:
+        count += 1
+    return count

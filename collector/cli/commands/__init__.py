@@ -1,0 +1,1 @@
+"""One file for each command, named after it. Each parses, calls a library and prints."""

@@ -1,0 +1,126 @@
+"""`diff`: one run against another."""
+
+import functools
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from collector.cli import options
+from collector.cli.output import json_pieces, write_records
+from collector.errors import CollectorError, InputError
+from collector.text.messages import say, screen_width, warn
+from collector.text.progress import progress
+from collector.workflows.sources import open_sources
+
+if TYPE_CHECKING:
+    from collector.analysis.data.dataset import Dataset
+
+_WIDTH = 120
+
+
+@click.command()
+@click.argument("base", type=options.PATH)
+@click.argument("new", type=options.PATH)
+@click.option("--timing", is_flag=True, help="Compare where the time goes. This is the default.")
+@click.option(
+    "--fail-above",
+    type=options.Amount(),
+    metavar="PERCENT",
+    help="Exit with 1 if a step got slower by more than this, beyond noise.",
+)
+@click.option("--tensors", is_flag=True, help="Compare the dumps, and exit with 1 if they differ.")
+@click.option(
+    "--rtol",
+    type=options.Amount(),
+    help="The error allowed, as a share of a tensor's largest value. Default: by dtype.",
+)
+@click.option("--atol", type=options.Amount(), help="And this much more.")
+@options.narrowing
+@options.cluster
+@options.output_format
+def diff(
+    base: Path,
+    new: Path,
+    timing: bool,
+    fail_above: float | None,
+    tensors: bool,
+    rtol: float | None,
+    atol: float | None,
+    narrowing: dict[str, Any],
+    cluster: str | None,
+    output_format: str,
+) -> int:
+    """Show what got slower or faster, or where two runs' numbers part.
+
+    \b
+    Example:
+      collector diff runs/main runs/mine --timing --fail-above 10
+      collector diff runs/gpu runs/npu --tensors --steps 0
+    """
+    if tensors and (timing or fail_above is not None):
+        raise InputError("--timing and --fail-above do not go with --tensors. Compare twice.")
+    if not tensors and (rtol, atol) != (None, None):
+        raise InputError("--rtol and --atol are for tensors. Add --tensors.")
+    with (
+        open_sources((base,), narrowing, cluster) as first,
+        open_sources((new,), narrowing, is_sent=cluster is not None) as second,
+    ):
+        from collector.analysis.caveats import losses
+
+        second.runner = first.runner
+        try:
+            if tensors:
+                return _tensors(first, second, rtol, atol or 0.0, output_format)
+            return _timing(first, second, fail_above, output_format)
+        finally:
+            for side, each in (("BASE", first), ("NEW", second)):
+                warn(f"{side}: {warning}" for warning in losses.warnings(each))
+
+
+def _timing(base: "Dataset", new: "Dataset", fail_above: float | None, output_format: str) -> int:
+    import attrs
+
+    from collector.analysis.compare.costs import costs
+    from collector.analysis.compare.timing import Change, compare_timing
+    from collector.analysis.compare.timing_text import timing_lines
+
+    with progress("comparing"):
+        result = compare_timing(costs(base), costs(new))
+    if output_format == "text":
+        print(*timing_lines(result, screen_width(sys.stdout) or _WIDTH), sep="\n", flush=True)
+    elif output_format == "csv":
+        write_records(Change, [result.step, *result.changes], "csv")
+    else:
+        print("".join(json_pieces(attrs.asdict(result))))
+    if fail_above is None:
+        return 0
+    if result.slowdown_percent is None:
+        raise CollectorError("--fail-above cannot judge runs this short. Record more steps.")
+    if is_over := result.slowdown_percent > fail_above:
+        say(f"a step got {result.slowdown_percent:g}% slower, and the limit is {fail_above:g}%.")
+    return int(is_over)
+
+
+def _tensors(
+    base: "Dataset", new: "Dataset", rtol: float | None, atol: float, output_format: str
+) -> int:
+    import attrs
+
+    from collector.analysis.compare.tensors import Difference, compare_runs
+    from collector.analysis.compare.tensors_text import tensor_lines
+    from collector.analysis.data.cells import records_table
+
+    with progress("comparing"):
+        result = base.apply(functools.partial(compare_runs, new=new, rtol=rtol, atol=atol))
+    if output_format == "text":
+        print(*tensor_lines(result, screen_width(sys.stdout) or _WIDTH), sep="\n", flush=True)
+    elif output_format == "csv":
+        listed = [*result.context, *filter(None, [result.first]), *result.others]
+        write_records(Difference, listed, "csv")
+    else:
+        tables = {n: records_table(Difference, getattr(result, n)) for n in ("context", "others")}
+        print("".join(json_pieces(attrs.asdict(result) | tables)))
+    warn(result.warnings)
+    return int(result.differs)

@@ -1,0 +1,42 @@
+"""`query`: runs SQL over runs or traces."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from collector.cli import options
+from collector.cli.output import (
+    write_table,
+)
+from collector.text.messages import warn
+from collector.text.progress import progress
+from collector.workflows.sources import open_sources
+
+if TYPE_CHECKING:
+    pass
+
+
+@click.command()
+@click.argument("sql")
+@options.sources
+@options.narrowing
+@options.output_format
+def query(
+    sql: str, sources: tuple[Path, ...], narrowing: dict[str, Any], output_format: str
+) -> None:
+    """Run SQL (DuckDB's) over the view `spans` and every table.
+
+    \b
+    Example:
+      collector query "SELECT name, count(*) FROM spans GROUP BY name" runs/first
+    """
+    with open_sources(sources, narrowing) as dataset:
+        from collector.analysis import sql as engine
+        from collector.analysis.caveats import losses
+
+        with progress("querying"):
+            table = engine.query(dataset, sql)
+        write_table(table, output_format, sys.stdout)
+        warn(losses.warnings(dataset))

@@ -1,0 +1,44 @@
+"""`report`: a run as one HTML file."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from collector.cli import options
+from collector.cli.output import refuse_source, report_failures, whole_or_absent
+from collector.errors import InputError
+from collector.text.messages import warn
+from collector.text.progress import progress
+from collector.workflows.sources import open_sources
+
+
+@click.command(short_help="Write findings, charts and tables to one HTML file.")
+@options.sources
+@click.option(
+    "-o", "--output", required=True, type=options.PATH, metavar="FILE", help="The HTML file."
+)
+@options.narrowing
+@options.cluster
+def report(
+    sources: tuple[Path, ...], output: Path, narrowing: dict[str, Any], cluster: str | None
+) -> int:
+    """Write findings, charts and tables to one HTML file that opens offline.
+
+    \b
+    Example:
+      collector report runs/first -o report.html
+    """
+    refuse_source(output, sources)
+    if output.is_dir():
+        raise InputError(f"{output} is a folder. Give a file's name, such as report.html.")
+    with open_sources(sources, narrowing, cluster) as dataset, whole_or_absent(output) as partial:
+        from collector.report.content import gather
+        from collector.report.page import render
+
+        with progress("reading"):
+            content = gather(dataset)
+            partial.write_text(render(content), encoding="utf-8")
+    warn(content.evidence.warnings)
+    print(output)
+    return report_failures(content.evidence.failures)

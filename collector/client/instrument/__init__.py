@@ -1,0 +1,41 @@
+"""The one door from a framework into the client. import-linter allows a framework no other.
+
+A framework is given an `Instrument`, and records through that. The other names here are what any
+code needs that runs on a job's threads: see the rules in `client/process/interrupts.py`.
+"""
+
+from collector.client.instrument.instrument import Instrument, current_instrument
+from collector.client.instrument.native_lane import NativeLane
+from collector.client.instrument.spans import span_classes_in_python
+from collector.client.process.callbacks import callback
+from collector.client.process.interrupts import (
+    Block,
+    always_starts,
+    complete,
+    ignoring,
+    let_through,
+)
+from collector.client.process.threads import start_thread
+from collector.client.process.warn import warn_once
+from collector.client.recording.bridge import Bridge
+from collector.client.recording.exceptions import is_ours
+from collector.client.recording.open_span import OpenSpan, Scope
+
+__all__ = [
+    "Block",
+    "Bridge",
+    "Instrument",
+    "NativeLane",
+    "OpenSpan",
+    "Scope",
+    "always_starts",
+    "callback",
+    "complete",
+    "current_instrument",
+    "ignoring",
+    "is_ours",
+    "let_through",
+    "span_classes_in_python",
+    "start_thread",
+    "warn_once",
+]

@@ -1,0 +1,36 @@
+"""How a framework's native code gets to write spans with no call into Python."""
+
+import ctypes
+
+import attrs
+
+from collector.client.recording.bridge import Bridge
+from collector.client.recording.recorder import Recorder
+from collector.client.shared_memory import NATIVE_LANE
+
+_ID_MARGIN = 1000  # other threads take ids until the bridge is in place
+
+
+class NativeLane:
+    """The lane of the client's memory that is for native code, as `native/ring.h` takes it.
+
+    Holding this keeps the memory mapped. The ids of native spans begin after `last_id`.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        memory = recorder.shared_memory
+        sizes = attrs.astuple(memory.geometry)[1:]  # all but the version
+        self.number = NATIVE_LANE
+        self.memory = ctypes.byref(ctypes.c_char.from_buffer(memory.memory))
+        self.geometry = (ctypes.c_uint64 * len(sizes))(*sizes)
+        self.last_id = recorder.last_id + _ID_MARGIN
+        self._recorder = recorder
+
+    def connect(self, bridge: Bridge) -> None:
+        """From now on Python's spans nest with the native ones. Launches are counted from zero."""
+        self._recorder.bridge = bridge
+        self._recorder.configure(self._recorder.options)
+
+    def reach_launch_count(self) -> None:
+        """To be called when the last operator that the rule captures has ended."""
+        self._recorder.reach_launch_count(can_raise=False)

@@ -1,0 +1,1 @@
+"""Being a guest in the job's process: its signals, forks, descriptors and threads."""

@@ -1,0 +1,127 @@
+"""What a process can tell about itself from its environment."""
+
+import functools
+import json
+import os
+import sys
+import time
+from types import FrameType
+from typing import Any
+
+from collector.errors import InputError
+
+RUN_VARIABLE = "COLLECTOR_RUN"
+CAPTURE_VARIABLE = "COLLECTOR_CAPTURE"
+INVOCATION_VARIABLE = "COLLECTOR_INVOCATION"
+WARNED_VARIABLE = "COLLECTOR_WARNED"  # the address of which `collector run` has said that it fails
+
+# Where the start of a process that multiprocessing made can be seen in its stack.
+_WORKER_STARTS = {("popen_fork.py", "_launch"), ("spawn.py", "_main"), ("forkserver.py", "main")}
+
+# Set by torchrun, Open MPI, MPICH and Slurm, from the innermost launcher to the outermost.
+RANK_VARIABLE = "COLLECTOR_RANK"
+_RANK_VARIABLES = (RANK_VARIABLE, "RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+_VISIBLE_DEVICE_VARIABLES = (
+    "ASCEND_RT_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "CUDA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+)
+
+
+def rank() -> int:
+    for name in _RANK_VARIABLES:
+        value = os.environ.get(name, "")
+        if value.isdecimal() and len(value) <= 10 and int(value) < 2**31:
+            return int(value)
+    return 0
+
+
+def is_under_run() -> bool:
+    return CAPTURE_VARIABLE in os.environ
+
+
+def run_name() -> str:
+    return os.environ.get(RUN_VARIABLE) or _own_run_name()
+
+
+@functools.cache  # so that a forked child joins its parent's run
+def _own_run_name() -> str:
+    script = os.path.splitext(os.path.basename(sys.argv[0] if sys.argv else ""))[0]
+    stem = script if script[:1].isalnum() else "python"
+    return slurm_run_name(stem) or f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+
+
+def slurm_job() -> str:
+    return os.environ.get("SLURM_JOB_ID", "")[:64]
+
+
+def slurm_run_name(stem: str) -> str | None:
+    """For one of the several tasks of an `srun`: a name that all of them arrive at."""
+    step = os.environ.get("SLURM_STEP_ID")
+    is_one_of_several = os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
+    return f"{stem}-{slurm_job()}.{step}" if slurm_job() and step and is_one_of_several else None
+
+
+def _place_in_slurm() -> dict[str, str]:
+    """What the tasks of one `srun` have in common, and no others. Empty outside Slurm."""
+    if not slurm_job():
+        return {}
+    step = os.environ.get("SLURM_STEP_ID", "")[:32]
+    return {
+        "slurm_step": f"{slurm_job()}.{step}" if step else slurm_job(),
+        "requeues": os.environ.get("SLURM_RESTART_COUNT", "0")[:32],
+    }
+
+
+def new_invocation() -> dict[str, str]:
+    """What tells one `collector run` from the others that add to a run."""
+    seat = f"{os.uname().nodename}/{rank()}"
+    return {"id": os.urandom(8).hex(), "seat": seat, **_place_in_slurm()}
+
+
+def invocation() -> str:
+    """That of the `collector run` above this process, as JSON. With none, what Slurm tells."""
+    own = json.dumps(_place_in_slurm()) if slurm_job() else ""
+    return os.environ.get(INVOCATION_VARIABLE, own)[:1024]
+
+
+def is_worker() -> bool:
+    """Whether multiprocessing started this process. It may still be starting."""
+    process = sys.modules.get("multiprocessing.process")
+    if process is None or process.parent_process() is not None:
+        return process is not None
+    stack_frame: FrameType | None = sys._getframe()
+    while stack_frame is not None:
+        folder, file = os.path.split(stack_frame.f_code.co_filename)
+        if (
+            folder.endswith("multiprocessing")
+            and (file, stack_frame.f_code.co_name) in _WORKER_STARTS
+        ):
+            return True
+        stack_frame = stack_frame.f_back
+    return False
+
+
+def capture() -> dict[str, Any]:
+    """The capture options that `collector run` passed down."""
+    try:
+        return dict(json.loads(os.environ.get(CAPTURE_VARIABLE) or "{}"))
+    except (ValueError, TypeError):
+        raise InputError(f"${CAPTURE_VARIABLE} is not a JSON object. Unset it.") from None
+
+
+def physical_device(logical: int) -> str:
+    """The machine's name for a device, which the process knows by its place in a visible list."""
+    for name in _VISIBLE_DEVICE_VARIABLES:
+        visible = [each.strip() for each in os.environ.get(name, "").split(",") if each.strip()]
+        if logical < len(visible):
+            return visible[logical]
+    return str(logical)
+
+
+def epoch_offset_ns() -> int:
+    """What to add to the monotonic clock to get the time since the epoch."""
+    samples = [(time.monotonic_ns(), time.time_ns(), time.monotonic_ns()) for _ in range(5)]
+    before, now, after = min(samples, key=lambda sample: sample[2] - sample[0])
+    return now - (before + after) // 2

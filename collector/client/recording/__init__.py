@@ -1,0 +1,1 @@
+"""Turns spans, steps, rows and dumps into records in the client's memory."""

@@ -1,0 +1,1 @@
+"""The client's connection to the service, and the thread that keeps it."""

@@ -1,0 +1,1 @@
+"""Other tools' file formats and event names, as far as several parts need them."""

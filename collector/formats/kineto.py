@@ -1,0 +1,119 @@
+"""What the events of PyTorch's profiler mean, from 2021's categories to today's."""
+
+import math
+import re
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from collector.vocabulary.labels import Meaning
+
+_KINDS = {
+    "cpu_op": "op",
+    "operator": "op",
+    "cuda_runtime": "api",
+    "cuda_driver": "api",
+    "runtime": "api",
+    "enqueue": "api",
+    "dequeue": "api",
+    "xpu_runtime": "api",
+    "xpu_driver": "api",
+    "mtia_runtime": "api",
+    "privateuse1_runtime": "api",
+    "privateuse1_driver": "api",
+    "kernel": "kernel",
+    "gpu_memcpy": "memcpy",
+    "memcpy": "memcpy",
+    "gpu_memset": "memset",
+    "memset": "memset",
+}
+# Copies of host ranges on the device's track, waits, and the profiler's own spans.
+_NOT_WORK = ("gpu_user_annotation", "cuda_sync", "trace", "overhead", "cuda_event")
+
+STEP = re.compile(r"ProfilerStep#([0-9]{1,18})")
+_TORCH_RANGE = re.compile(r"Optimizer\.\w+#|enumerate\(DataLoader|DistributedDataParallel\.forward")
+_MODULE = re.compile(r"nn\.Module: (.+)", re.DOTALL)
+_HOST_COLLECTIVE = re.compile(r"(?:nccl|rccl|gloo|hccl|xccl|mpi|ucc):_?(\w+)")
+_DEVICE_COLLECTIVE = re.compile(r"(?:void )?[nr]ccl(?:Dev|Symk?Dev)?Kernel(?:_([A-Za-z]+))?")
+
+
+class Arguments(msgspec.Struct, gc=False):
+    """The `args` that are read. Their types vary between versions and vendors."""
+
+    device: Any = None
+    stream: Any = None
+    correlation: Any = None
+    grid: Any = None
+    external: Any = msgspec.field(default=None, name="External id")
+    old_external: Any = msgspec.field(default=None, name="external id")
+    dims: Raw = msgspec.field(default=Raw(), name="Input Dims")
+    old_dims: Raw = msgspec.field(default=Raw(), name="Input dims")
+    types: Raw = msgspec.field(default=Raw(), name="Input type")
+
+
+class Memory(msgspec.Struct, gc=False):
+    """The `args` of a `[memory]` event. Device type 0 is the host."""
+
+    device_type: Any = msgspec.field(default=None, name="Device Type")
+    device: Any = msgspec.field(default=None, name="Device Id")
+    allocated: Any = msgspec.field(default=None, name="Total Allocated")
+    reserved: Any = msgspec.field(default=None, name="Total Reserved")
+
+
+def is_own_category(category: str | None) -> bool:
+    word = (category or "").strip().lower()
+    return word in _KINDS or word in (*_NOT_WORK, "python_function", "user_annotation")
+
+
+def meaning(category: str, name: str) -> Meaning | None:
+    """None for an event that is not work."""
+    category = category.strip().lower()
+    if category in _NOT_WORK:
+        return None
+    kind = _KINDS.get(category, "range")
+    if kind == "kernel" and (collective := _DEVICE_COLLECTIVE.match(name)):
+        return Meaning(name, "communication", op_type=collective[1] or name, engine="COMMUNICATION")
+    if kind in ("kernel", "memcpy", "memset"):
+        return Meaning(name, kind, engine=kind.upper())
+    if STEP.fullmatch(name):
+        return Meaning("step", "step")
+    if collective := _HOST_COLLECTIVE.fullmatch(name):
+        return Meaning(name, "communication", op_type=collective[1])
+    if category == "python_function":
+        module = _MODULE.fullmatch(name)
+        return Meaning(module[1], "module") if module else Meaning(name, "range", level="python")
+    # Older traces, and torch_npu's, file `record_function` ranges under operators.
+    return Meaning(name, "range" if _TORCH_RANGE.match(name) else kind)
+
+
+def shapes(raw: bytes) -> str:
+    return shapes_text(_listed(raw))
+
+
+def dtypes(raw: bytes) -> str:
+    return dtypes_text(_listed(raw))
+
+
+def shapes_text(inputs: list[Any]) -> str:
+    """`[[32, 1024], [], [1024]]` as `32,1024;;1024`. A list of tensors keeps its brackets."""
+    return ";".join(re.sub(r"\s", "", str(each))[1:-1] for each in inputs) if any(inputs) else ""
+
+
+def dtypes_text(inputs: list[Any]) -> str:
+    return ";".join(map(str, inputs)) if any(inputs) else ""
+
+
+def _listed(raw: bytes) -> list[Any]:
+    try:
+        value = msgspec.json.decode(raw)
+    except (msgspec.MsgspecError, RecursionError):
+        return []
+    if isinstance(value, str):  # torch_npu's: "1024,1024;\r\n;\r\n"
+        texts = [each.strip().removesuffix("None") for each in value.split(";")]
+        return [f"[{each}]" if each[:1].isdecimal() else each for each in texts]
+    return value if isinstance(value, list) else []
+
+
+def blocks(grid: Any) -> int | None:
+    return math.prod(grid[:3]) if type(grid) is list and set(map(type, grid)) == {int} else None

@@ -1,0 +1,1 @@
+"""Attaches to the libraries that a job uses, so that it need not mark its own work."""

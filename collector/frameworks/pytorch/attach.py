@@ -1,0 +1,115 @@
+"""Starts and stops the recording of torch. It is the `Framework` of `frameworks/registry.py`."""
+
+import atexit
+import functools
+import gc
+import os
+import sys
+from collections.abc import Callable
+
+import torch
+
+from collector.client.instrument import (
+    Instrument,
+    callback,
+    current_instrument,
+    warn_once,
+)
+from collector.frameworks.pytorch import patches
+from collector.frameworks.pytorch.hooks import safely
+from collector.frameworks.pytorch.operators.build import BuildError
+from collector.frameworks.pytorch.operators.fallback import FallbackObserver
+from collector.frameworks.pytorch.operators.native import NativeObserver
+from collector.frameworks.pytorch.operators.observer import Observer
+from collector.frameworks.pytorch.tracker import Tracker
+
+_FALLBACK_VARIABLE = "COLLECTOR_FALLBACK"  # why the parent has no observer, which it has said
+# Processes of torch's own that start jobs or compile for them.
+_NOT_JOBS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
+
+
+def is_launcher() -> bool:
+    words = sys.orig_argv[1:3]
+    return any(os.path.basename(word) in _NOT_JOBS or "/compile_worker/" in word for word in words)
+
+
+def attach(instrument: Instrument, *, is_late: bool) -> Callable[[], None]:
+    """A late one takes over from the tracker before it, until it is undone."""
+    if patches.tracker is not None and not is_late:
+        return lambda: None
+    outer = _suspend()
+
+    def undo() -> None:
+        try:
+            _detach()
+        finally:
+            if outer is not None:
+                _resume(outer)
+
+    try:
+        _start(instrument, _live_optimizers() if is_late else [])
+    except BaseException:
+        undo()
+        raise
+    return undo
+
+
+def _start(instrument: Instrument, optimizers: list[object]) -> None:
+    _install()
+    observer = _new_observer(instrument)
+    for optimizer in optimizers:
+        patches.watch_optimizer(optimizer)
+    tracker = Tracker(instrument, observer, optimizers)
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        instrument.process.set_rank(torch.distributed.get_rank())
+    _resume(tracker)
+
+
+def _new_observer(instrument: Instrument) -> Observer:
+    try:
+        return NativeObserver(instrument)
+    except BuildError as error:
+        text = f"operators are recorded by a Python hook, which is slower and sees fewer: {error}."
+    instrument.note(text)
+    if os.environ.get(_FALLBACK_VARIABLE) != text and os.environ.get("LOCAL_RANK", "0") == "0":
+        warn_once("fallback", text)
+    os.environ[_FALLBACK_VARIABLE] = text
+    return FallbackObserver(instrument)
+
+
+def _suspend() -> Tracker | None:
+    tracker, patches.tracker = patches.tracker, None
+    if tracker is not None:
+        tracker.suspend()
+    return tracker
+
+
+def _resume(tracker: Tracker) -> None:
+    patches.tracker = tracker
+    tracker.resume()
+
+
+def _detach() -> None:
+    if (tracker := _suspend()) is not None:
+        safely(tracker.close)
+
+
+def _live_optimizers() -> list[object]:
+    return [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)]
+
+
+@functools.cache
+def _install() -> None:
+    patches.install()
+    atexit.register(_detach)
+    os.register_at_fork(after_in_child=callback(lambda: safely(_after_fork), repeats=False))
+
+
+def _after_fork() -> None:
+    parent, patches.tracker = patches.tracker, None
+    if parent is not None and (instrument := current_instrument()):
+        _inherited.append(parent)  # spans that were open at the fork still point into its memory
+        _start(instrument, [])
+
+
+_inherited: list[Tracker] = []

@@ -1,0 +1,1 @@
+"""The accelerator: which one is in use, and its kernels."""

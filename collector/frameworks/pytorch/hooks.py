@@ -1,0 +1,105 @@
+"""Wraps torch's functions so that neither `torch.compile` nor the job can tell.
+
+A hook is called before the function that it wraps. Before it changes anything, it adds to a list of
+*exits* what is to be done after that function. So an interruption leaves nothing half done: the
+exits run in any case, and one that was cut short runs again.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from collector.client.instrument import (
+    always_starts,
+    complete,
+    let_through,
+    warn_once,
+)
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Exits(list[Callable[[], object]]):
+    """What to call after one call of a wrapped function, the last first. Each may run twice."""
+
+    result: Any = None  # of the wrapped function
+    error: BaseException | None = None  # or what it raised
+
+
+Hook = Callable[[Exits, tuple[Any, ...], dict[str, Any]], object]
+
+_is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
+
+
+def untraced(function: F, *, with_callees: bool = True) -> F:
+    """Keeps dynamo from compiling a function that it meets between graphs. It imports no dynamo."""
+    evaluator: Any = torch._C._dynamo.eval_frame
+    if hasattr(evaluator, "set_code_exec_strategy"):
+        skip, default = evaluator._FrameAction.SKIP, evaluator._FrameAction.DEFAULT
+        strategy = evaluator._FrameExecStrategy(skip, skip if with_callees else default)
+        evaluator.set_code_exec_strategy(function.__code__, strategy)
+    else:
+        evaluator.skip_code(function.__code__)
+    return function
+
+
+@untraced
+def safely(function: Callable[..., Any], *arguments: object) -> Any:
+    """Calls code of ours whose failure must not be the job's. It then gives None."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        let_through(error)
+        warn_once("hook", f"part of the job is not recorded: a hook failed with {error!r:.300}")
+        return None
+
+
+@untraced
+@always_starts
+def run_exits(exits: Exits) -> None:
+    complete(_run_the_rest, exits)
+
+
+def _run_the_rest(exits: Exits) -> None:
+    while exits:
+        safely(exits[-1])
+        del exits[-1]
+
+
+def wrapped(original: Callable[..., Any], hook: Hook) -> Callable[..., Any]:
+    """`original`, with `hook` before each call and its exits after it."""
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if _is_compiling():  # all that dynamo sees of this function
+            return original(*args, **kwargs)
+        exits = Exits()
+        try:
+            safely(hook, exits, args, kwargs)
+            exits.result = original(*args, **kwargs)
+            return exits.result
+        except BaseException as error:
+            exits.error = error
+            error.__traceback__ = error.__traceback__.tb_next  # type: ignore[union-attr]
+            raise  # which does not add this frame again
+        finally:
+            try:
+                run_exits(exits)
+            finally:
+                # The hook's closures refer to the list, and a cycle would keep tensors alive.
+                exits.result = exits.error = None
+
+    return untraced(wrapper, with_callees=False)
+
+
+def outside_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, which inside a compiled region does nothing."""
+    untraced(function)
+
+    @functools.wraps(function)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        return None if _is_compiling() else function(*args, **kwargs)
+
+    return untraced(guarded)

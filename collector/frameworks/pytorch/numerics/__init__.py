@@ -1,0 +1,1 @@
+"""Looks at the values of tensors, for `--dump` and `--find-nan`."""

@@ -1,0 +1,75 @@
+"""One call of an operator, a module or a compiled graph, with its tensors."""
+
+from typing import Any, Protocol
+
+import attrs
+import torch
+
+# What a listener wants to hear of, as in cpp/checks.h.
+DUMPS, NOT_FINITE, COLLECTIVES, VIEWS = 1, 2, 4, 8
+MAX_TENSORS = 2000  # of one side of a call; a dump holds 4,096
+
+Tensors = dict[str, Any]
+
+
+@attrs.define
+class Call:
+    """One call, with its tensors.
+
+    Keys are an argument's number, and after a dot its place in a list or a dictionary.
+    """
+
+    name: str
+    inputs: Tensors = attrs.field(factory=dict)  # as they were before the call
+    outputs: Tensors = attrs.field(factory=dict)
+    scalars: dict[str, float] = attrs.field(factory=dict)
+    originals: Tensors = attrs.field(factory=dict)  # of those inputs that are copies
+    spreads: bool = False  # a module with weights, in which one NaN becomes many
+
+    def named(self) -> Tensors:
+        sides = (("input", self.inputs), ("output", self.outputs))
+        return {
+            f"{side}.{key}": tensor
+            for side, tensors in sides
+            for key, tensor in list(tensors.items())[:MAX_TENSORS]
+        }
+
+
+class Listener(Protocol):
+    """What an observer shows calls to. `wants` has a bit for each reason to."""
+
+    @property
+    def wants(self) -> int: ...
+
+    def note_forward(self, name: str, sequence_number: int) -> None:
+        """An operator is about to make autograd nodes, from this number on."""
+
+    def take_call(self, call: Call, reasons: int) -> None: ...
+
+
+def is_plain(value: object) -> bool:
+    """Whether it is a dense tensor with data of its own."""
+    if not isinstance(value, torch.Tensor):
+        return False
+    tensor: Any = value
+    is_odd = (
+        tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested or tensor.is_quantized
+    )
+    is_wrapper = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    return not (is_odd or is_wrapper or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def tensors_in(value: Any, key: str = "", depth: int = 0) -> Tensors:
+    """The plain tensors in nested lists, tuples and dictionaries. A lone one has the key 0."""
+    if is_plain(value):
+        return {key or "0": value}
+    if depth > 4 or not isinstance(value, list | tuple | dict):
+        return {}
+    found: Tensors = {}
+    for place, each in value.items() if isinstance(value, dict) else enumerate(value):
+        found |= tensors_in(each, f"{key}.{place}" if key else str(place), depth + 1)
+    return found
+
+
+def copies(tensors: Tensors) -> Tensors:
+    return {key: tensor.detach().clone() for key, tensor in tensors.items()}

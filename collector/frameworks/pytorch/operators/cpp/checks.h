@@ -1,0 +1,170 @@
+// Hands operators' tensors to Python: each chosen call for a dump, and for the search for a NaN
+// only those whose outputs are not finite. collector/frameworks/pytorch/operators/calls.py is the other half.
+#pragma once
+
+#include <ATen/core/function_schema.h>
+
+#include <cmath>
+#include <exception>
+
+#include "finite.h"
+#include "span.h"
+
+namespace collector {
+
+// What Python wants to hear of; and for one call, why it is told.
+enum Wants : uint32_t { kDumps = 1, kNotFinite = 2, kCollectives = 4, kViews = 8 };
+enum Role : int32_t { kInput, kOutput, kScalar, kOriginal };
+
+struct Entry {
+    Role role;
+    int32_t index, item;  // the argument, and the place in its list or -1
+    double scalar;
+    const at::Tensor* tensor;
+};
+
+// Our own work on a thread, which is neither recorded nor checked.
+struct Busy {
+    explicit Busy(Thread& thread) : thread(thread) { thread.busy++; }
+    ~Busy() { thread.busy--; }
+    Thread& thread;
+};
+
+class Check final : public at::ObserverContext {
+  public:
+    std::unique_ptr<at::ObserverContext> span;
+
+    void begin(const at::RecordFunction& function, Thread& thread) {
+        const Sink& sink = *thread.sink;
+        const uint32_t wants = sink.wants.load(relaxed);
+        if (function.scope() != at::RecordScope::FUNCTION || thread.in_graph) return;
+        if (!(wants & (kDumps | kNotFinite)) && std::strncmp(function.name(), "c10d::", 6)) return;
+        if (thread.stack.depth() < 2 && !python.thread_state()) return;  // a backend's own worker
+        if (wants & (kDumps | kNotFinite) && function.seqNr() >= 0 && !thread.checking) {
+            const Busy busy(thread);
+            python.note_forward(function.name(), function.seqNr());
+        }
+        const Schema& schema = schema_of(function, thread);
+        const Frame* const frame = thread.stack.innermost(nullptr);
+        const bool is_captured = !sink.rule.load(relaxed) || (frame && frame->scope & kCaptured);
+        // Only the outermost: those inside it work on memory that is not yet initialized.
+        uint32_t reasons = wants & ~thread.checking & (kNotFinite | (is_captured ? kDumps : 0u));
+        if (schema.is_collective) reasons = wants & kCollectives;
+        if (!reasons || !schema.exists || !take_inputs(function, schema, thread)) return;
+        thread_ = &thread, reasons_ = reasons, wants_ = wants;
+        exceptions_ = std::uncaught_exceptions();
+        if (schema.is_collective) tell(function, reasons);  // before it changes them
+        thread.checking |= reasons_ = schema.is_collective ? (kDumps | kNotFinite) & ~thread.checking : reasons;
+        is_done_ = schema.is_collective;
+    }
+
+    void end(const at::RecordFunction& function) {
+        if (!thread_) return;
+        thread_->checking &= ~reasons_;
+        if (is_done_ || std::uncaught_exceptions() > exceptions_) return;
+        const Busy busy(*thread_);
+        const auto& results = function.outputs();  // for a boxed call, its whole stack
+        const size_t count = std::min(results.size(), function.num_outputs());
+        for (size_t i = 0; i < count; i++) add(kOutput, i, results[results.size() - count + i]);
+        for (size_t i = 0; !count && i < written_.size(); i++) add(kOutput, i, written_[i]);
+
+        bool is_view = written_.empty(), is_bad = false, has_output = false;
+        for (const auto& [entry, tensor] : taken_) {
+            if (entry.role != kOutput) continue;
+            has_output = true;
+            if (written_.empty() && views_input(tensor)) continue;
+            is_view = false;
+            is_bad = is_bad || (reasons_ & kNotFinite && !is_finite(tensor));
+        }
+        const bool is_dumped = reasons_ & kDumps && (wants_ & kViews || (has_output && !is_view));
+        if (is_dumped || is_bad) tell(function, (is_dumped ? kDumps : 0u) | (is_bad ? kNotFinite : 0u));
+    }
+
+  private:
+    static const Schema& schema_of(const at::RecordFunction& function, Thread& thread) {
+        const std::string_view name = function.name();
+        const uint64_t key = hash_text(hash_text(0, name.data()), function.overload_name());
+        const auto [place, is_new] = thread.schemas.try_emplace(key);
+        Schema& schema = place->second;
+        if (const auto found = is_new ? function.operator_schema() : std::nullopt) {
+            const Busy busy(thread);
+            schema.exists = name.substr(0, 10) != "profiler::";
+            schema.is_collective = name.substr(0, 6) == "c10d::";
+            schema.overwritten = python.overwrites(name.data());
+            for (size_t i = 0; i < std::min<size_t>(found->arguments().size(), 64); i++) {
+                const auto& argument = found->arguments()[i];
+                if (argument.alias_info() && argument.alias_info()->isWrite()) schema.written |= 1ULL << i;
+                if (argument.is_out()) schema.overwritten |= 1ULL << i;
+            }
+        }
+        return schema;
+    }
+
+    // False for a subclass's call: the plain operators that it makes are checked instead.
+    bool take_inputs(const at::RecordFunction& function, const Schema& schema, Thread& thread) {
+        const Inputs inputs = function.inputs();
+        for (size_t i = 0; i < inputs.size(); i++) {
+            if (inputs[i].isTensor() && inputs[i].toTensor().key_set().has(c10::DispatchKey::Python))
+                return false;
+            const uint64_t bit = i < 64 ? 1ULL << i : 0;
+            if (schema.written & bit && !schema.is_collective) written_.push_back(inputs[i]);
+            if (!(schema.overwritten & bit)) add(kInput, i, inputs[i]);
+        }
+        const Busy busy(thread);
+        for (auto& [entry, tensor] : taken_) {
+            if (entry.role != kInput || !is_written(tensor)) continue;
+            // The original's storage tells Python where its values came from.
+            originals_.emplace_back(entry, tensor);
+            tensor = tensor.variable_data().clone();
+        }
+        return true;
+    }
+
+    void add(Role role, int32_t index, const c10::IValue& value, int32_t item = -1) {
+        if (value.isTensor()) {
+            if (is_plain(value.toTensor())) taken_.push_back({{role, index, item, 0, nullptr}, value.toTensor()});
+        } else if (value.isList()) {
+            int32_t at = std::max(item, 0) * 1000;
+            for (const auto& each : value.toListRef()) {
+                if (each.isTensor() || each.isList()) add(role, index, each, at++);
+            }
+        } else if (role == kInput && (value.isDouble() || value.isInt())) {
+            const double scalar = value.isDouble() ? value.toDouble() : value.toInt();
+            taken_.push_back({{kScalar, index, item, scalar, nullptr}, {}});
+        }
+    }
+
+    bool is_written(const at::Tensor& tensor) const {
+        const auto shares = [&](const c10::IValue& value) {
+            return value.isTensor() && is_plain(value.toTensor()) && value.toTensor().is_alias_of(tensor);
+        };
+        return std::any_of(written_.begin(), written_.end(), [&](const c10::IValue& value) {
+            return value.isList() ? std::any_of(value.toListRef().begin(), value.toListRef().end(), shares)
+                                  : shares(value);
+        });
+    }
+
+    bool views_input(const at::Tensor& output) const {
+        return std::any_of(taken_.begin(), taken_.end(), [&](const auto& each) {
+            return each.first.role == kInput && each.second.is_alias_of(output);
+        });
+    }
+
+    void tell(const at::RecordFunction& function, uint32_t reasons) {
+        const Busy busy(*thread_);
+        std::vector<Entry> entries;
+        for (auto& [entry, tensor] : taken_) entries.push_back(entry), entries.back().tensor = &tensor;
+        for (auto& [entry, tensor] : originals_)
+            entries.push_back({kOriginal, entry.index, entry.item, 0, &tensor});
+        python.take_call(function.name(), reasons, entries.data(), entries.size());
+    }
+
+    Thread* thread_ = nullptr;
+    uint32_t reasons_ = 0, wants_ = 0;
+    int exceptions_ = 0;
+    bool is_done_ = false;
+    std::vector<std::pair<Entry, at::Tensor>> taken_, originals_;
+    std::vector<c10::IValue> written_;
+};
+
+}  // namespace collector

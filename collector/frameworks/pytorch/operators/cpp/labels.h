@@ -1,0 +1,95 @@
+// Gives each name with its shapes a label id, and sends it when it is new.
+#pragma once
+
+#include <ATen/record_function.h>
+
+#include <mutex>
+#include <string_view>
+#include <unordered_map>
+
+#include "inputs.h"
+#include "ring.h"
+
+namespace collector {
+
+// As bits, which collector/frameworks/pytorch/operators/native.py repeats.
+enum Kind : uint32_t { kOperator = 1, kRange = 2, kCommunication = 4, kModule = 8 };
+
+struct Label {
+    uint32_t id;
+    Kind kind;
+    bool enqueues;  // it is the operator that starts a collective
+};
+
+class Labels {
+  public:
+    Labels(collector_lane* lane, uint32_t lanes, uint32_t index)
+        : lane_(lane), lanes_(lanes), index_(index) {
+        overflow_ = add("<too many names>", "op", "", {});
+    }
+
+    // `key` stands for the name and the inputs, and `name_key` for the name alone.
+    Label find(const at::RecordFunction& function, Inputs inputs, uint64_t key, uint64_t name_key) {
+        const std::lock_guard lock(mutex_);
+        if (known_.size() >= kMaxWithShapes && !known_.count(key)) {
+            has_shed_shapes = true;  // shapes that never repeat must not crowd out the names
+            key = name_key, inputs = {};
+        }
+        if (const auto found = known_.find(key); found != known_.end()) return found->second;
+
+        const std::string_view name = function.name();
+        const char* collective = collective_in(name);
+        const bool is_range = function.scope() == at::RecordScope::USER_SCOPE;
+        Label label{overflow_, collective ? kCommunication : is_range ? kRange : kOperator,
+                    name.substr(0, 6) == "c10d::"};
+        if (known_.size() >= kMaxLabels) return label;
+        const char* kind = collective ? "communication" : is_range ? "range" : "op";
+        label.id = add(function.name(), kind, collective ? collective : "", inputs);
+        return known_[key] = label;
+    }
+
+    Label find_module(const char* path, const char* type) {
+        const uint64_t key = hash_text(hash_text(0, path), type);
+        const std::lock_guard lock(mutex_);
+        if (const auto found = known_.find(key); found != known_.end()) return found->second;
+        if (known_.size() >= kMaxLabels) return {overflow_, kModule, false};
+        return known_[key] = {add(path, "module", type, {}), kModule, false};
+    }
+
+    void forget() {
+        const std::lock_guard lock(mutex_);
+        std::unordered_map<uint64_t, Label>().swap(known_);
+    }
+
+    std::atomic<bool> has_shed_shapes{false};
+
+  private:
+    static constexpr size_t kMaxWithShapes = 80'000, kMaxLabels = 100'000;
+
+    static const char* collective_in(std::string_view name) {
+        for (const std::string_view backend :
+             {"gloo:", "nccl:", "rccl:", "hccl:", "xccl:", "mpi:", "ucc:"}) {
+            if (name.size() > backend.size() && name.substr(0, backend.size()) == backend &&
+                name[backend.size()] != ':')
+                return name.data() + backend.size() + (name[backend.size()] == '_');
+        }
+        return nullptr;
+    }
+
+    uint32_t add(const char* name, const char* kind, const char* op_type, Inputs inputs) {
+        const std::string shapes = describe(inputs, shape_text), dtypes = describe(inputs, dtype_text);
+        const char* const texts[] = {name, kind, op_type, shapes.c_str(), dtypes.c_str()};
+        const uint32_t id = count_ * lanes_ + index_;
+        if (!collector_write_label(lane_, id, texts)) return overflow_;
+        count_++;
+        return id;
+    }
+
+    collector_lane* const lane_;
+    const uint32_t lanes_, index_;
+    uint32_t count_ = 0, overflow_ = 0;
+    std::mutex mutex_;
+    std::unordered_map<uint64_t, Label> known_;
+};
+
+}  // namespace collector

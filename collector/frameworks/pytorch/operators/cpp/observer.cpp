@@ -1,0 +1,244 @@
+// A RecordFunction observer that writes every operator straight into the client's ring.
+// collector/frameworks/pytorch/operators/build.py compiles it against the job's own torch, and native.py drives it.
+#include <pthread.h>
+
+#include "checks.h"
+#include "span.h"
+
+// From libtorch_python, declared here so that building needs no Python headers.
+struct _object;
+_object* THPVariable_Wrap(const at::TensorBase&);
+
+namespace collector {
+namespace {
+
+// Torch calls these two for every operator and range, on any thread, with or without the GIL.
+std::unique_ptr<at::ObserverContext> start(const at::RecordFunction& function) {
+    if (own_thread && own_thread->busy) return nullptr;
+    std::unique_ptr<Span> span = Span::make(function.scope() != at::RecordScope::USER_SCOPE);
+    if (!span) return nullptr;
+    Sink& sink = *span->sink;
+    Thread& thread = this_thread(&sink);
+    Rule* const rule = sink.rule.load(std::memory_order_acquire);
+    const Known known = look_up(sink, thread, function, rule);
+    span->open(thread, known, rule, !function.isAsync());
+    if (known.label.enqueues || known.label.kind == kCommunication) {
+        const std::string json = known.label.enqueues
+                                     ? sink.collectives.enqueue(function.name(), function.inputs())
+                                     : sink.collectives.start(function.inputs());
+        if (span->is_kept && !json.empty())
+            collector_write_attributes(&sink.lane, span->record.id, json.c_str());
+    }
+    return span;
+}
+
+void end(const at::RecordFunction&, at::ObserverContext* context) {
+    if (context) static_cast<Span*>(context)->close(now_ns());
+}
+
+// The same while tensors are dumped or checked. A check that fails must not fail the operator.
+std::unique_ptr<at::ObserverContext> start_checked(const at::RecordFunction& function) {
+    auto check = std::make_unique<Check>();
+    if (!(check->span = start(function))) return nullptr;
+    try {
+        check->begin(function, *own_thread);
+    } catch (const std::exception&) {
+        own_thread->sink->has_failed_check = true;
+    }
+    return check;
+}
+
+void end_checked(const at::RecordFunction& function, at::ObserverContext* context) {
+    Check* const check = static_cast<Check*>(context);
+    if (!check) return;
+    Span& span = static_cast<Span&>(*check->span);
+    const int64_t end_ns = now_ns();
+    try {
+        if (!span.sink->is_inherited) check->end(function);
+    } catch (const std::exception&) {
+        span.sink->has_failed_check = true;
+    }
+    span.close(end_ns);
+}
+
+// Python calls these two as built-in functions around each module inside another. Between two
+// modules the caches go cold, and a span in Python code would then take 25 microseconds.
+void* begin_module(void*, void* module) {
+    Sink* const sink = current.load(relaxed);
+    if (!sink || !own_thread || own_thread->sink != sink || !own_thread->in_module)
+        return python.boolean(false);
+    const auto found = sink->modules.find(module);
+    std::unique_ptr<Span> span = found == sink->modules.end() ? nullptr : Span::make(true);
+    if (!span) return python.boolean(false);
+    span->open(*own_thread, found->second, sink->rule.load(std::memory_order_acquire), true);
+    own_thread->modules.emplace_back(module, std::move(span));
+    return python.boolean(true);
+}
+
+void* end_module(void*, void* module) {
+    if (!own_thread) return python.boolean(false);
+    auto& modules = own_thread->modules;
+    for (size_t at = modules.size(); at--;) {
+        if (modules[at].first == module) {
+            static_cast<Span&>(*modules[at].second).close(now_ns());
+            modules.erase(modules.begin() + at);
+            break;
+        }
+    }
+    return python.boolean(true);
+}
+
+// A forked child must not write to its parent's ring, or wait for a lock that nobody will release.
+void leave_parent() {
+    if (Sink* sink = current.exchange(nullptr)) sink->is_inherited = true;
+    pool = new Pool;
+}
+
+// Torch copies each scope's callbacks for every backward node, so each is added only once needed,
+// and not for mobile's scopes.
+at::CallbackHandle callback(bool checks) {
+    static at::CallbackHandle handles[2];
+    using S = at::RecordScope;
+    if (!handles[checks]) {
+        auto wanted = checks ? at::RecordFunctionCallback(start_checked, end_checked)
+                             : at::RecordFunctionCallback(start, end);
+        handles[checks] = at::addGlobalCallback(wanted.needsInputs(true).needsOutputs(checks).scopes(
+            {S::FUNCTION, S::BACKWARD_FUNCTION, S::TORCHSCRIPT_FUNCTION, S::USER_SCOPE}));
+    }
+    return handles[checks];
+}
+
+at::CallbackHandle enabled = 0;
+
+void enable_only(at::CallbackHandle wanted) {
+    if (wanted == enabled) return;
+    if (enabled) at::disableCallback(enabled);
+    if ((enabled = wanted)) at::reenableCallback(wanted);
+}
+
+std::atomic<int64_t> unrecorded{0};
+
+std::unique_ptr<at::ObserverContext> only_count(const at::RecordFunction&) {
+    unrecorded.fetch_add(1, relaxed);
+    return nullptr;
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// Python calls these with the GIL held.
+
+void collector_install(const Python* callbacks) {
+    python = *callbacks;
+    pthread_atfork(nullptr, nullptr, leave_parent);
+}
+
+Sink* collector_new_sink(void* memory, const collector_geometry* geometry, uint32_t lane,
+                         int64_t last_id) {
+    return new Sink(memory, geometry, lane, last_id);
+}
+
+// Where operators go from now on. With none, torch does not call the observer at all.
+void collector_use(Sink* sink, uint32_t wants) {
+    if (sink) sink->wants = wants;
+    current = sink;
+    enable_only(sink ? callback(wants) : 0);
+}
+
+// With no sink in use, operators are counted from now until the next `collector_use`.
+int64_t collector_count_unrecorded() {
+    if (!current.load()) {
+        static const at::CallbackHandle counting = at::addGlobalCallback(
+            at::RecordFunctionCallback(only_count).scopes({at::RecordScope::FUNCTION}));
+        enable_only(counting);
+    }
+    return unrecorded.load(relaxed);
+}
+
+// For a sink that is not in use. Returns whether its memory may be unmapped.
+bool collector_retire(Sink* sink) {
+    if (sink->users) return false;
+    sink->labels.forget();
+    return true;
+}
+
+void collector_set(Sink* sink, int64_t step, uint32_t kinds, bool counts_launches) {
+    sink->step = step, sink->kinds = kinds, sink->counts_launches = counts_launches;
+}
+
+Rule* collector_new_rule(Sink* sink, bool selects, bool asks_python, int64_t skip_before_match,
+                         int64_t skip, int64_t count, bool needs_range) {
+    sink->asks_python = asks_python;
+    sink->modules.clear();
+    return sink->rule = selects ? new Rule(skip_before_match, skip, count, needs_range) : nullptr;
+}
+
+bool collector_decide(Rule* rule, bool wanted) { return rule->decide(wanted); }
+
+bool collector_finish(Rule* rule) { return rule->finish(); }
+
+// The innermost span if it is native, as (id + 1) << 3 | scope, else -1.
+int64_t collector_enclosing(Sink* sink) {
+    const Frame* frame = this_thread(sink).stack.innermost(current_task());
+    return frame && !frame->is_python ? (frame->id + 1) << 3 | frame->scope : -1;
+}
+
+int64_t collector_push(Sink* sink, int64_t token, bool is_kept, int64_t ancestor, uint32_t scope) {
+    const int64_t id = is_kept ? this_thread(sink).new_id() : ancestor;
+    this_thread(sink).stack.push({token, id, 0, current_task(), scope, true, false});
+    return id;
+}
+
+int64_t collector_pop(Sink* sink, int64_t token, int64_t duration_ns) {
+    return this_thread(sink).stack.pop(token, duration_ns);
+}
+
+// A PyMethodDef, with METH_O.
+const void* collector_module_function(bool begins) {
+    static const struct {
+        const char* name;
+        void* (*function)(void*, void*);
+        int flags;
+        const char* doc;
+    } definitions[] = {{"end_module", end_module, 8, ""}, {"begin_module", begin_module, 8, ""}};
+    return &definitions[begins];
+}
+
+void collector_name_module(Sink* sink, void* module, const char* path, const char* type,
+                           bool is_the_range) {
+    const uint32_t verdict = is_the_range ? kIsTheRange : Verdict{};
+    sink->modules[module] = {sink->labels.find_module(path, type), verdict};
+}
+
+void collector_forget_module(Sink* sink, void* module) { sink->modules.erase(module); }
+
+void collector_set_in_module(Sink* sink, bool is_inside) { this_thread(sink).in_module = is_inside; }
+
+int64_t collector_failed_operator(Sink* sink) { return this_thread(sink).failed_id; }
+
+int64_t collector_new_id(Sink* sink) { return this_thread(sink).new_id(); }
+
+int64_t collector_outermost_ns(Sink* sink) { return this_thread(sink).stack.outermost_ns; }
+
+int32_t* collector_busy(Sink* sink) { return &this_thread(sink).busy; }
+
+int32_t* collector_in_graph(Sink* sink) { return &this_thread(sink).in_graph; }
+
+_object* collector_wrap(const at::Tensor* tensor) { return THPVariable_Wrap(tensor->variable_data()); }
+
+// Whether it is certainly finite, where that takes no operator to tell.
+bool collector_is_clean(c10::TensorImpl* impl) {
+    const at::Tensor tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(impl));
+    const bool is_scanned = is_plain(tensor) && tensor.is_cpu() && tensor.is_non_overlapping_and_dense();
+    return is_scanned && !tensor.is_complex() && tensor.element_size() > 1 && is_finite(tensor);
+}
+
+bool collector_has_failed_check(Sink* sink) { return sink->has_failed_check; }
+
+bool collector_has_shed_shapes(Sink* sink) { return sink->labels.has_shed_shapes; }
+}
+#pragma GCC visibility pop
+
+}  // namespace collector

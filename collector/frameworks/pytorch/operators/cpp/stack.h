@@ -1,0 +1,99 @@
+// Each thread's open spans, native and Python's together.
+#pragma once
+
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <vector>
+
+namespace collector {
+
+// What a span passes on to those inside it. collector/frameworks/pytorch/operators/native.py has the same bits.
+enum Scope : uint32_t { kInRange = 1, kInLaunch = 2, kCaptured = 4 };
+
+struct Frame {
+    int64_t token;
+    int64_t id;  // for a span that is not kept, its nearest kept ancestor's
+    int64_t child_ns;
+    const void* task;  // the Python context that it began in: async tasks share a thread
+    uint32_t scope;
+    bool is_python;
+    bool is_operator;  // or a module: no other task runs on the thread until it returns
+};
+
+class Stack {
+  public:
+    uint32_t thread = 0;
+    int64_t outermost_ns = 0;  // the time spent in spans with no parent
+
+    void reset() {
+        thread = static_cast<uint32_t>(syscall(SYS_gettid));
+        frames_.clear();
+    }
+
+    size_t depth() const { return frames_.size(); }
+
+    bool is_in_operator() const { return !frames_.empty() && frames_.back().is_operator; }
+
+    Frame* innermost(const void* task) {
+        if (has_ended_.load(std::memory_order_acquire)) remove_ended();
+        return innermost_below(frames_.size(), task);
+    }
+
+    void push(const Frame& frame) {
+        if (frames_.size() >= kMaxDepth) frames_.erase(frames_.begin());
+        frames_.push_back(frame);
+    }
+
+    // Returns the time of the span's children, as far as they were counted here.
+    int64_t pop(int64_t token, int64_t duration_ns) {
+        size_t at = frames_.size();
+        while (at && frames_[at - 1].token != token) at--;
+        if (!at--) return 0;
+        const Frame frame = frames_[at];
+        frames_.erase(frames_.begin() + at);
+        Frame* parent = innermost_below(at, frame.task);
+        if (!parent) {
+            outermost_ns += duration_ns;
+        } else if (!(frame.is_python && parent->is_python)) {  // Python adds those up itself
+            parent->child_ns += duration_ns;
+        }
+        return frame.child_ns;
+    }
+
+    // From another thread, such as one that completes a future.
+    void pop_later(int64_t token) {
+        const std::lock_guard lock(mutex_);
+        if (ended_.size() < kMaxDepth) ended_.push_back(token);
+        has_ended_ = true;
+    }
+
+  private:
+    static constexpr size_t kMaxDepth = 8192;
+
+    Frame* innermost_below(size_t at, const void* task) {
+        while (at--) {
+            // A thread has no context until Python first needs one.
+            Frame& frame = frames_[at];
+            if (frame.is_operator || frame.task == task || !frame.task) return &frame;
+        }
+        return nullptr;
+    }
+
+    void remove_ended() {
+        const std::lock_guard lock(mutex_);
+        for (const int64_t token : ended_) pop(token, 0);
+        ended_.clear();
+        has_ended_ = false;
+    }
+
+    std::vector<Frame> frames_;
+    std::atomic<bool> has_ended_{false};
+    std::mutex mutex_;
+    std::vector<int64_t> ended_;
+};
+
+}  // namespace collector

@@ -1,0 +1,95 @@
+"""What the rest of the PyTorch code asks of whatever sees the operators.
+
+There are two observers. `native.py` drives C++ code that sees every operator on every thread.
+`fallback.py` needs no compiler, and sees one thread's operators as the dispatcher does.
+"""
+
+import abc
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+from collector.client.instrument import Instrument
+from collector.frameworks.pytorch.hooks import untraced
+from collector.frameworks.pytorch.operators.calls import Listener
+
+_open: list["Observer"] = []
+
+
+@untraced
+def not_recorded(module: object) -> bool:
+    """A `begin_module` that leaves each module to Python."""
+    return False
+
+
+class Observer(abc.ABC):
+    """Records operators as spans, and shows its `listener` the calls that it asks for.
+
+    One is active at a time. The methods with a body here are those that an observer may do without.
+    """
+
+    name: str  # for the run's facts
+
+    def __init__(self, instrument: Instrument) -> None:
+        self.instrument = instrument
+        self.listener: Listener | None = None
+        # Quick ways to record a module that `name_module` was told of. Each says whether it did.
+        self.begin_module: Callable[[object], bool] = not_recorded
+        self.end_module: Callable[[object], bool] = not_recorded
+        _open.append(self)
+
+    @abc.abstractmethod
+    def resume(self) -> None:
+        """Makes it the active one."""
+
+    @abc.abstractmethod
+    def suspend(self) -> None:
+        """Leaves none active."""
+
+    def close(self) -> None:
+        """After `suspend`, if it is not to be resumed."""
+        _open.remove(self)
+
+    @abc.abstractmethod
+    def count_unrecorded(self) -> int:
+        """A number that goes up while operators run and are not recorded."""
+
+    @abc.abstractmethod
+    def busy_depth(self) -> ctypes.c_int32:
+        """While it is above zero, this thread's operators are the collector's own."""
+
+    @abc.abstractmethod
+    def graph_depth(self) -> ctypes.c_int32:
+        """While it is above zero, they are a compiled graph's: timed, but not checked."""
+
+    @property
+    @abc.abstractmethod
+    def has_shed_shapes(self) -> bool:
+        """Whether shapes varied so much that new ones were left out."""
+
+    @property
+    def has_failed_check(self) -> bool:
+        """Whether some tensors could not be shown to the listener."""
+        return False
+
+    def is_clean(self, tensor: Any) -> bool:
+        """True if a quick look shows that it is finite. False says nothing."""
+        return False
+
+    def update(self) -> None:  # noqa: B027
+        """Takes note that what the listener wants has changed."""
+
+    def name_module(self, module: object, path: str) -> None:  # noqa: B027
+        """From now on `begin_module` may record it, inside another module."""
+
+    def forget_module(self, key: int) -> None:  # noqa: B027
+        """Undoes `name_module`, for the module with this `id`."""
+
+    def set_in_module(self, is_inside: bool) -> None:  # noqa: B027
+        """Says whether this thread is inside an outermost module."""
+
+
+def forget_module(key: int) -> None:
+    """Tells every observer, also a suspended one, that a module has moved or is gone."""
+    for each in _open:
+        each.forget_module(key)

@@ -1,0 +1,173 @@
+"""The places in torch that tell the tracker what the job is doing.
+
+They are patched once and stay, as undoing them would make compiled code compile again. With no
+tracker they only pass calls through.
+"""
+
+import functools
+import gc
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from collector.client.instrument import (
+    always_starts,
+    callback,
+    complete,
+    span_classes_in_python,
+)
+from collector.frameworks.boot._collector_imports import when_imported
+from collector.frameworks.pytorch.hooks import Exits, outside_graphs, safely, untraced, wrapped
+from collector.frameworks.pytorch.structure import module_spans
+from collector.frameworks.pytorch.tracker import Tracker
+from collector.vocabulary.names import (
+    COMPILATION,
+    DATA_WORKER,
+    GARBAGE_COLLECTION,
+)
+
+tracker: Tracker | None = None
+
+
+def _hook(owner: object, name: str, hook: Callable[..., object], arguments: int = 0) -> None:
+    """`hook` gets the tracker, the call's exits and its first few arguments."""
+
+    def with_tracker(exits: Exits, given: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        if tracker is not None:
+            hook(tracker, exits, *(*given, *keywords.values())[:arguments])
+
+    setattr(owner, name, wrapped(getattr(owner, name), with_tracker))
+
+
+@functools.cache
+def install() -> None:
+    for patch in (_modules, _optimizers, _waits, _ranks, _profilers, _own_spans):
+        safely(patch)
+
+
+def _modules() -> None:
+    module_spans.patch()
+    _hook(torch.autograd, "_engine_run_backward", Tracker.backward, 1)
+    when_imported(
+        "torch._inductor.output_code",
+        lambda module: safely(_hook, module.CompiledFxGraph, "__call__", Tracker.graph, 2),
+    )
+
+    def adopt(parent: Any, _: str, child: Any) -> None:
+        if child is not None:
+            safely(module_spans.NAMES.adopt, parent, child)
+
+    hook = outside_graphs(adopt)
+    torch.nn.modules.module.register_module_module_registration_hook(hook)
+
+
+def _optimizers() -> None:
+    def construct(tracker: Tracker, exits: Exits, optimizer: object) -> None:
+        exits.append(lambda: tracker.add_optimizer(optimizer))
+        exits.append(lambda: watch_optimizer(optimizer))
+
+    def decide_on_update(tracker: Tracker, exits: Exits, scaler: object, optimizer: object) -> None:
+        tracker.update(exits, optimizer, scaler)
+
+    _hook(torch.optim.Optimizer, "__init__", construct, 1)
+    _hook(torch.amp.GradScaler, "_maybe_opt_step", decide_on_update, 2)
+    _hook(torch.amp.GradScaler, "scale", Tracker.scale, 2)
+
+
+def watch_optimizer(optimizer: object) -> None:
+    """Wraps its class's `step` outside torch's own range, so that a step ends after that."""
+    cls: Any = type(optimizer)
+    if not hasattr(cls.step, "_is_watched") and hasattr(cls.step, "hooked"):
+        _hook(cls, "step", Tracker.update, 1)
+        cls.step._is_watched = True
+
+
+def _waits() -> None:
+    _hook(torch.utils.data.DataLoader, "__iter__", Tracker.data)
+    _hook(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", Tracker.batch)
+
+    def serve_data(tracker: Tracker, _: Exits) -> None:
+        tracker.instrument.process.become_helper(DATA_WORKER)
+
+    def handle_crashes(tracker: Tracker, exits: Exits) -> None:
+        """Torch's handlers would replace the one that writes a crashed worker's stack."""
+        exits.append(tracker.instrument.process.lend_fatal_signals())
+
+    _hook(torch.utils.data._utils.worker, "_worker_loop", serve_data)
+    _hook(torch.utils.data._utils.signal_handling, "_set_worker_signal_handlers", handle_crashes)
+
+    def on_collection(phase: str, _: object) -> None:
+        if tracker is not None and phase == "start":
+            safely(functools.partial(tracker.begin, is_leaf=True), GARBAGE_COLLECTION)
+        elif tracker is not None:
+            safely(tracker.end, GARBAGE_COLLECTION)
+
+    gc.callbacks.append(untraced(callback(on_collection)))
+    when_imported("torch._dynamo.callback", lambda module: safely(_time_compilation, module))
+
+
+def _time_compilation(module: Any) -> None:
+    # `torch.compiler.reset` would clear callbacks that were registered.
+    handler = module.CompilationCallbackHandler
+    on_start, on_end = handler.run_start_callbacks, handler.run_end_callbacks
+
+    def end_span() -> None:
+        if tracker is not None:
+            safely(tracker.end, COMPILATION)
+
+    def start(*arguments: Any) -> None:
+        try:
+            if tracker is not None:
+                safely(tracker.begin, COMPILATION)
+            on_start(*arguments)
+        except BaseException:
+            complete(end_span)
+            raise
+
+    @always_starts
+    def end(*arguments: Any) -> None:
+        try:
+            complete(end_span)
+        finally:
+            on_end(*arguments)
+
+    handler.run_start_callbacks, handler.run_end_callbacks = untraced(start), untraced(end)
+
+
+def _ranks() -> None:
+    """`torch.multiprocessing.spawn` sets no variable that tells a process its rank."""
+
+    def join(tracker: Tracker, exits: Exits, group: Any) -> None:
+        exits.append(tracker.observer.update)  # there are collectives to check then
+        if group is not None and group.rank() >= 0:
+            tracker.instrument.process.set_rank(group.rank())
+
+    if torch.distributed.is_available():
+        _hook(torch.distributed.distributed_c10d, "_update_default_pg", join, 1)
+
+
+def _profilers() -> None:
+    """Kineto serves one profiler at a time, and the job's own comes first."""
+
+    def step_aside(tracker: Tracker, _: Exits) -> None:
+        if not tracker.windows.is_busy:
+            tracker.windows.job_profiles = True
+            tracker.windows.close()
+
+    def come_back(tracker: Tracker, _: Exits) -> None:
+        tracker.windows.job_profiles = False
+
+    profiler = torch.autograd.profiler
+    _hook(profiler, "_prepare_profiler", step_aside)
+    _hook(profiler, "_run_on_profiler_start", step_aside)  # also for emit_nvtx and emit_itt
+    _hook(profiler, "_disable_profiler", come_back)
+
+
+def _own_spans() -> None:
+    """The job's `collector.span` must not break a compiled graph either."""
+    for cls in span_classes_in_python():
+        enter, leave = (untraced(getattr(cls, name)) for name in ("__enter__", "__exit__"))
+        # Dynamo traces this attribute instead of the method, which needs no wrapper then.
+        enter._torchdynamo_inline = lambda self: self
+        leave._torchdynamo_inline = lambda *_: None

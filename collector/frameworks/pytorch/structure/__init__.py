@@ -1,0 +1,1 @@
+"""What lies above operators: modules and steps."""

@@ -1,0 +1,66 @@
+"""Finds the steps of a job that does not mark them.
+
+A step ends when each optimizer of the loop has stepped, so gradient accumulation is one step, and
+so are a generator's and a discriminator's updates together.
+"""
+
+import threading
+import weakref
+from collections.abc import Iterable
+
+from collector.client.instrument import (
+    Instrument,
+)
+
+
+class Cycle:
+    """Which optimizers a step waits for. One that misses its turn is not waited for again."""
+
+    def __init__(self, optimizers: Iterable[object] = ()) -> None:
+        self._expected = {id(each): weakref.ref(each) for each in optimizers}
+        self._stepped: dict[int, weakref.ref[object]] = {}
+
+    def __bool__(self) -> bool:
+        return any(each() is not None for each in self._expected.values())
+
+    def add(self, optimizer: object) -> None:
+        self._expected = {key: each for key, each in self._expected.items() if each() is not None}
+        self._expected[id(optimizer)] = weakref.ref(optimizer)
+
+    def step(self, optimizer: object) -> int:
+        """How many steps this update has completed: two if it shows that one was overlooked."""
+        completed = 0
+        if id(optimizer) in self._stepped:
+            self._expected, self._stepped, completed = self._stepped, {}, 1
+        self._stepped[id(optimizer)] = weakref.ref(optimizer)
+        for key, each in self._expected.items():
+            if key not in self._stepped and each() is not None:
+                return completed
+        self._stepped = {}
+        return completed + 1
+
+
+class StepFinder:
+    """Begins and ends the found steps, as it hears of work and of optimizers' updates."""
+
+    def __init__(self, instrument: Instrument, optimizers: Iterable[object]) -> None:
+        self.cycle = Cycle(optimizers)
+        self._steps = instrument.steps
+        self._lock = threading.RLock()
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the job has an optimizer, and its first step is still to be found."""
+        return not self._steps.found.has_begun and bool(self.cycle) and not self._steps.are_marked
+
+    def notice_work(self) -> None:
+        """The first step starts with the first sign of training after an optimizer is made."""
+        if self.is_waiting:
+            with self._lock:
+                self._steps.found.begin_first()
+
+    def notice_update(self, optimizers: list[object]) -> None:
+        with self._lock:
+            completed = max(map(self.cycle.step, optimizers), default=0)
+            if completed and not self._steps.are_marked:
+                self._steps.found.advance(completed)

@@ -1,0 +1,187 @@
+"""Follows a job's structure for one client: modules, steps, backward passes and waits."""
+
+import collections
+import threading
+from collections.abc import Iterable
+from time import monotonic_ns
+from typing import Any
+
+from collector.client.instrument import (
+    Instrument,
+    OpenSpan,
+)
+from collector.frameworks.pytorch.device.windows import DeviceWindows
+from collector.frameworks.pytorch.hooks import Exits, safely
+from collector.frameworks.pytorch.memory_sampler import MemorySampler
+from collector.frameworks.pytorch.numerics.tensor_checker import TensorChecker
+from collector.frameworks.pytorch.operators.observer import Observer
+from collector.frameworks.pytorch.structure.module_spans import ModuleSpans
+from collector.frameworks.pytorch.structure.step_finder import StepFinder
+from collector.vocabulary.kinds import NONE
+from collector.vocabulary.labels import Meaning
+from collector.vocabulary.names import (
+    BACKWARD,
+    HOOK,
+    LOADER_START,
+)
+
+
+class _Thread(threading.local):
+    """What one thread is in the middle of."""
+
+    def __init__(self) -> None:
+        self.in_update = self.has_stepped = False
+        self.optimizers: list[object] = []  # that are stepping, or have inside the one that is
+        self.spans: dict[str, OpenSpan] = {}  # that one callback begins and another ends
+
+
+class Tracker:
+    """The recording of torch for one instrument. It owns the other parts.
+
+    `patches.py` calls its methods. Those that take `exits` are hooks, as `hooks.py` has them.
+    """
+
+    def __init__(
+        self,
+        instrument: Instrument,
+        observer: Observer,
+        optimizers: Iterable[object],
+    ) -> None:
+        self.instrument = instrument
+        self.observer = observer
+        self.steps = StepFinder(instrument, optimizers)
+        self.windows = DeviceWindows(instrument)
+        self._marks: collections.deque[tuple[int, int, str]] = collections.deque()
+        self._marks_lock = threading.Lock()
+        self._memory = MemorySampler(instrument, self._send_marks)
+        self._thread = _Thread()
+        self._forward_step = NONE
+        self.checker = observer.listener = TensorChecker(instrument, observer)
+        self._modules = ModuleSpans(instrument, observer, self, self.checker)
+        self._is_active = False
+        instrument.on_change(self._switch_modules)
+        instrument.process.count_work_with(observer.count_unrecorded)
+        instrument.add_fact(HOOK, observer.name)
+
+    def close(self) -> None:
+        self.windows.close()
+        self._memory.close()
+        if self.observer.has_shed_shapes:
+            self.instrument.note("shapes varied too much; later new ones were left out.")
+        if self.observer.has_failed_check:
+            self.instrument.note("some operators' tensors could not be read or copied.")
+        self.observer.close()
+
+    def resume(self) -> None:
+        self._is_active = True
+        self._switch_modules()
+        self.observer.resume()
+
+    def suspend(self) -> None:
+        self._is_active = False
+        self.windows.close()
+        self._modules.switch(on=False)
+        self.observer.suspend()
+
+    def _switch_modules(self) -> None:
+        if self._is_active:
+            instrument = self.instrument
+            has_work = self.steps.is_waiting or self.windows.is_open
+            self._modules.switch(on=has_work or instrument.is_recording)
+
+    def add_optimizer(self, optimizer: object) -> None:
+        self.steps.cycle.add(optimizer)
+        self._switch_modules()
+
+    def before_call(self) -> None:
+        self.steps.notice_work()
+        self.windows.before_call()
+        if self._forward_step != self.instrument.steps.current:
+            self._forward_step = self.instrument.steps.current
+            self._mark("forward_start")
+
+    def after_call(self) -> None:
+        self.windows.after_call()
+        self._switch_modules()
+
+    def backward(self, exits: Exits, roots: object) -> None:
+        self.steps.notice_work()
+        if self.checker.is_on:
+            safely(self.checker.before_backward, roots)
+        exits.append(lambda: self._mark("backward_end"))
+        self._range(exits, BACKWARD)
+
+    def batch(self, exits: Exits) -> None:
+        if self.checker.is_on:
+            exits.append(lambda: self.checker.take_batch(exits.result))
+
+    def graph(self, exits: Exits, _: object, inputs: list[Any]) -> None:
+        if self.checker.is_on:
+            self.checker.enter_graph(exits, inputs)
+
+    def scale(self, exits: Exits, scaler: Any, loss: object) -> None:
+        if self.checker.is_on and scaler.is_enabled():
+            self.checker.before_scaling(exits, loss)
+
+    def data(self, exits: Exits) -> None:
+        self.steps.notice_work()
+        self._range(exits, LOADER_START)
+
+    def _range(self, exits: Exits, name: str) -> None:
+        instrument = self.instrument
+        if instrument.is_recording:
+            span = instrument.spans.new()
+            exits.append(lambda: instrument.spans.end(span, exits.error))
+            instrument.spans.begin(span, Meaning(name, "range"))
+
+    def begin(self, name: str, *, is_leaf: bool = False) -> None:
+        """Opens a span that another callback will `end`."""
+        instrument = self.instrument
+        self.end(name)
+        if instrument.is_recording:
+            span = self._thread.spans[name] = instrument.spans.new()
+            instrument.spans.begin(span, Meaning(name, "range"), is_leaf=is_leaf)
+
+    def end(self, name: str) -> None:
+        if span := self._thread.spans.get(name):
+            self.instrument.spans.end(span)
+            del self._thread.spans[name]
+
+    def update(self, exits: Exits, optimizer: object, scaler: object = None) -> None:
+        """An optimizer steps, or a scaler decides whether it does. Only the outermost counts."""
+        thread = self._thread
+
+        def after_update() -> None:
+            optimizers, was_skipped = thread.optimizers, thread.in_update and not thread.has_stepped
+            thread.optimizers, thread.in_update, thread.has_stepped = [], False, False
+            try:
+                if was_skipped and self.checker.is_on:
+                    safely(self.checker.before_update, optimizer, scaler)
+            finally:
+                if exits.error is None:  # an update that fails ends no step
+                    self.steps.notice_update(optimizers)
+
+        if is_outermost := not thread.in_update:
+            exits.append(after_update)
+            thread.in_update = True
+        if not any(each is optimizer for each in thread.optimizers):
+            thread.optimizers.append(optimizer)
+        if scaler is None and not thread.has_stepped:
+            thread.has_stepped = True
+            if self.checker.is_on:
+                safely(self.checker.before_update, optimizer)
+        if is_outermost:
+            self.steps.notice_work()
+
+    def _mark(self, name: str) -> None:
+        step = self.instrument.steps.current
+        if step != NONE and self.instrument.is_recording:
+            self._marks.append((monotonic_ns(), step, name))
+
+    def _send_marks(self) -> None:
+        """With each memory sample: a packet for each mark would add half a percent to a step."""
+        with self._marks_lock:
+            marks = [self._marks.popleft() for _ in range(len(self._marks))]
+        if marks:
+            time_ns, step, name = map(list, zip(*marks, strict=True))
+            self.instrument.add_rows("marks", time_ns=time_ns, step=step, name=name)

@@ -1,0 +1,1 @@
+"""The tables and the tensor dumps of Ascend's tools."""

@@ -1,0 +1,1 @@
+"""Traces in Chrome's JSON format, from Kineto, msprof, JAX and others."""

@@ -1,0 +1,1 @@
+"""Reads users' JSON and CSV files, however they were saved or damaged."""

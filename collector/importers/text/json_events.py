@@ -1,0 +1,184 @@
+"""Reads the events of a Chrome-format trace a block at a time, in flat memory.
+
+A block is cut where one event seems to end and the next to begin, and is decoded whole. That can
+succeed only if the cut was a real one. A block that fails is narrowed down to the events at fault,
+and only those go through `repair`, so a clean file pays nothing for it.
+"""
+
+import bisect
+import collections
+import re
+from collections.abc import Iterator
+
+import msgspec
+from msgspec import Raw
+
+from collector.errors import InputError
+from collector.importers.text import json_repair
+from collector.importers.text.text_file import BAD_UTF8, TextFile
+
+MAX_EVENT_BYTES = 16 << 20
+MAX_HEADER_BYTES = 256 << 20
+SKIPPED = "an event that could not be read was skipped"
+
+_EVENTS_START = re.compile(rb'"traceEvents"\s*:\s*\[', re.IGNORECASE)
+_BOUNDARY = re.compile(rb'\}(?=\s*,\s*\{\s*")')
+_NEXT_EVENT = re.compile(rb'\{(?=\s*"(?:ph|name|cat|pid|tid|ts|dur|args|id)"\s*:)')
+_SEPARATORS = re.compile(rb"[\s,\0]*")
+_FACTS = {
+    "base_ns": re.compile(rb'"baseTimeNanoseconds"\s*:\s*"?([0-9]{1,19})\D'),
+    "rank": re.compile(rb'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*([0-9]{1,9})\D'),
+}
+_OVERLAP_BYTES = 4096  # a fact may lie across two blocks
+_MISSING = Raw(b"null")
+
+
+class Event(msgspec.Struct, gc=False):
+    """One trace event. Times stay text, because a float cannot hold nanoseconds since the epoch."""
+
+    ph: str | None = None
+    cat: str | None = None
+    name: str | int | None = None
+    pid: int | str | None = None
+    tid: int | str | None = None
+    ts: Raw = _MISSING
+    dur: Raw = _MISSING
+    id: Raw = _MISSING
+    id2: Raw = _MISSING
+    args: Raw = _MISSING
+
+
+_decode_events = msgspec.json.Decoder(list[Event], strict=False).decode
+
+
+class EventReader:
+    """The events of one file, a list at a time.
+
+    Iterate once. After that, `facts` and `defects` describe the whole file.
+    """
+
+    def __init__(self, file: TextFile) -> None:
+        self.facts: dict[str, int] = {}
+        self.defects: collections.Counter[str] = collections.Counter()
+        self.is_cut = False
+        self._file = file
+        self._blocks = file.utf8_blocks()
+        self._has_ended = False
+
+    def __iter__(self) -> Iterator[list[Event]]:
+        text, is_bare = self._header()
+        while not self._has_ended:
+            block = next(self._blocks, None)
+            if block is not None and len(text) > MAX_EVENT_BYTES:
+                raise InputError(
+                    f"{self._file.path} has an event of over {MAX_EVENT_BYTES >> 20} MiB, which is "
+                    "the limit. Check that it is a trace."
+                )
+            text += block or b""
+            events, used = self._take(text, is_last=block is None)
+            text = text[used:]
+            yield events
+            if block is None:
+                break
+        # The format allows a bare array to stay open, for writers that cannot close it.
+        self.is_cut = not self._has_ended and (not is_bare or bool(text))
+        self._note_facts(text)
+        for block in self._blocks:
+            self._note_facts(text := text[-_OVERLAP_BYTES:] + block)
+        self.is_cut |= self._file.is_cut
+        if self._file.bad_characters:
+            self.defects[BAD_UTF8] += self._file.bad_characters
+
+    def notes(self) -> list[str]:
+        cut = ["the file is cut off; the events before the cut were kept."] if self.is_cut else []
+        return [f"{defect} ({count:,})." for defect, count in self.defects.items()] + cut
+
+    def _header(self) -> tuple[bytes, bool]:
+        path = self._file.path
+        text = next(self._blocks, b"").lstrip()
+        if not text:
+            raise InputError(f"{path} is empty. The profiler may not have finished writing it.")
+        if re.match(rb"\[\s*(?:[{\]]|\Z)", text):
+            return text[1:], True
+        seen = 0
+        while text.startswith(b"{") or seen:
+            if start := _EVENTS_START.search(text):
+                self._note_facts(text[: start.end()])
+                return text[start.end() :], False
+            self._note_facts(text)
+            seen += len(text)
+            if seen > MAX_HEADER_BYTES or (block := next(self._blocks, None)) is None:
+                break
+            text = text[-_OVERLAP_BYTES:] + block
+        raise InputError(
+            f"{path} is not a trace: it is not JSON with a traceEvents list. "
+            "Give a file such as torch.profiler's export_chrome_trace writes."
+        )
+
+    def _note_facts(self, text: bytes) -> None:
+        for name, pattern in _FACTS.items():
+            if found := pattern.search(text):
+                self.facts[name] = int(found[1])
+
+    def _take(self, text: bytes, is_last: bool) -> tuple[list[Event], int]:
+        """The events that `text` holds whole, and the length that they take up."""
+        at = _skip_separators(text, 0)
+        ends = [found.end() for found in _BOUNDARY.finditer(text, max(at, len(text) - 65_536))]
+        if ends and not is_last and (events := _decoded(text[at : ends[-1]])) is not None:
+            return events, ends[-1]
+        ends = [found.end() for found in _BOUNDARY.finditer(text, at)]
+        events, stride = [], max(1, len(ends) // 2)
+        while at < len(text):
+            if text.startswith(b"]", at):
+                self._has_ended = True
+                break
+            first = bisect.bisect_right(ends, at)
+            if first == len(ends) and not is_last and len(text) - at < 65_536:
+                break  # most likely half an event
+            end = ends[min(first + stride, len(ends)) - 1] if first < len(ends) else at
+            if end > at and (some := _decoded(text[at:end])) is not None:
+                events += some
+                stride *= 2
+            elif stride > 1:
+                stride //= 2
+                continue
+            else:
+                try:
+                    end = self._mend(text, at, events)
+                except json_repair.IncompleteError:
+                    break
+            at = _skip_separators(text, end)
+        return events, at
+
+    def _mend(self, text: bytes, at: int, events: list[Event]) -> int:
+        """Adds the event at `at` if it can be saved. Returns where the next one may start."""
+        try:
+            if not text.startswith(b"{", at):
+                raise json_repair.HopelessError
+            mended, end, defects = json_repair.repair(text, at)
+        except json_repair.TooDeepError:
+            raise InputError(
+                f"{self._file.path} nests deeper than {json_repair.MAX_DEPTH} levels, which is the "
+                "limit. Check that it is a trace."
+            ) from None
+        except json_repair.HopelessError:
+            following = _NEXT_EVENT.search(text, at + 1)
+            if following is None:
+                raise json_repair.IncompleteError from None
+            self.defects[SKIPPED] += 1
+            return following.start()
+        some = _decoded(mended)
+        events += some or ()
+        self.defects.update(defects if some else [SKIPPED])
+        return end
+
+
+def _skip_separators(text: bytes, at: int) -> int:
+    return _SEPARATORS.match(text, at).end()  # type: ignore[union-attr]
+
+
+def _decoded(text: bytes) -> list[Event] | None:
+    try:
+        return _decode_events(b"[%b]" % text)
+    except (msgspec.MsgspecError, RecursionError):
+        return None

@@ -1,0 +1,1 @@
+"""The service on a thread of its own, inside an application's process."""

@@ -1,0 +1,129 @@
+"""What a client has been doing in the last seconds, for `collector top`."""
+
+import collections
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from collector.protocol.packets import Column, Spans
+from collector.service.pipeline.labels import LabelTable
+
+WINDOW_S = 5.0
+MAX_BATCHES = 256
+HOTTEST = 20
+MAX_NAME_CHARS = 200
+_OTHER, _LAUNCH, _STEP = range(3)
+_ROLES = {"op": _LAUNCH, "kernel": _LAUNCH, "communication": _LAUNCH, "step": _STEP}
+
+
+class _Batch(NamedTuple):
+    """One packet's spans, summed by label."""
+
+    arrived: float
+    labels: Column
+    counts: Column
+    self_ns: Column
+
+
+class Activity:
+    """One client's step, its rate of steps, and its hottest operators."""
+
+    def __init__(self, labels: LabelTable) -> None:
+        self._labels = labels
+        self._roles = labels.derive(lambda label: _ROLES.get(label.kind, _OTHER), np.int8)
+        self._batches: collections.deque[_Batch] = collections.deque()
+        self._since = time.monotonic()  # the batches hold all that has arrived from then on
+        self._step: int | None = None
+        self._step_times: collections.deque[tuple[int, int]] = collections.deque(maxlen=32)
+        self._stepped_at = 0.0
+
+    def add(self, spans: Spans) -> None:
+        if not len(spans):
+            return
+        counts = np.bincount(spans.label)
+        ids = np.flatnonzero(counts)
+        roles = self._roles[ids]
+        if len(launches := ids[roles == _LAUNCH]):
+            own = spans.duration_ns if spans.self_ns is None else spans.self_ns
+            self_ns = np.bincount(spans.label, own)[launches]
+            self._batches.append(_Batch(time.monotonic(), launches, counts[launches], self_ns))
+            self._forget()
+        if (step := int(spans.column("step")[-1])) >= 0:
+            self._step = step
+        if (roles == _STEP).any():
+            steps = spans.select(np.flatnonzero(self._roles[spans.label] == _STEP)[-32:])
+            self._step_times += zip(
+                steps.start_ns.tolist(), steps.duration_ns.tolist(), strict=True
+            )
+            self._stepped_at = time.monotonic()
+
+    def _forget(self) -> None:
+        oldest = time.monotonic() - WINDOW_S
+        while self._batches and (
+            len(self._batches) > MAX_BATCHES or self._batches[0].arrived < oldest
+        ):
+            self._since = self._batches.popleft().arrived
+        self._since = max(self._since, oldest)
+
+    def describe(self, open_spans: Spans | None) -> dict[str, Any]:
+        if open_spans is not None and len(open_spans):
+            self._step = max(int(open_spans.column("step").max()), self._step or 0)
+        return {
+            "step": self._step if self._step_times else None,
+            "steps_per_s": self._step_rate(),
+            "hottest": self._hottest(),
+            "inside": self._inside(open_spans),
+        }
+
+    def _step_rate(self) -> float | None:
+        if not self._step_times:
+            return None
+        first, (last, length) = self._step_times[0][0], self._step_times[-1]
+        period_s = max(last + length - first, 1) / 1e9 / len(self._step_times)
+        is_stalled = time.monotonic() - self._stepped_at > max(3 * period_s, WINDOW_S)
+        return 0.0 if is_stalled else 1 / period_s
+
+    def _hottest(self) -> list[dict[str, Any]]:
+        self._forget()
+        if not self._batches:
+            return []
+        ids, counts, self_ns = map(np.concatenate, list(zip(*self._batches, strict=True))[1:])
+        ids, which = np.unique(ids, return_inverse=True)
+        seconds = max(time.monotonic() - self._since, 1e-3)
+        busy: dict[tuple[str, str], Any] = collections.defaultdict(float)
+        rates = np.column_stack([np.bincount(which, counts), np.bincount(which, self_ns) / 1e9])
+        for number, rate in zip(ids.tolist(), rates / seconds, strict=True):
+            label = self._labels[number]
+            busy[(label.op_type or label.name)[:MAX_NAME_CHARS], label.kind] += rate
+        return [
+            {"name": name, "kind": kind, "calls_per_s": float(calls), "busy": float(share)}
+            for (name, kind), (calls, share) in sorted(busy.items(), key=lambda e: -e[1][1])[
+                :HOTTEST
+            ]
+        ]
+
+    def _inside(self, open_spans: Spans | None) -> list[dict[str, Any]]:
+        """The open spans of the thread that began one last, from the outermost in."""
+        if open_spans is None or not len(open_spans):
+            return []
+        thread = open_spans.column("thread")
+        own = open_spans.select(np.flatnonzero(thread == thread[-1])[-8:])
+        return [
+            {"name": self._labels[number].name[:MAX_NAME_CHARS], "duration_ns": length}
+            for number, length in zip(own.label.tolist(), own.duration_ns.tolist(), strict=True)
+            if number in self._labels
+        ]
+
+
+def pool_hottest(clients: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Takes each client's list out of it, for one list with each run's mean over its ranks."""
+    ranks = collections.Counter(run for run, _ in {(c["run"], c["rank"]) for c in clients})
+    pooled: dict[tuple[str, ...], dict[str, Any]] = {}
+    for client in clients:
+        for each in client.pop("hottest", ()):
+            start = each | {"run": client["run"], "calls_per_s": 0.0, "busy": 0.0}
+            sums = pooled.setdefault((client["run"], each["name"], each["kind"]), start)
+            for name in ("calls_per_s", "busy"):
+                sums[name] += each[name] / ranks[client["run"]]
+    return sorted(pooled.values(), key=lambda each: -each["busy"])[:HOTTEST]

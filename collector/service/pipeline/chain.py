@@ -1,0 +1,94 @@
+"""Calls the nodes in order, and keeps one that misbehaves from harming the rest."""
+
+import collections
+import inspect
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import trio
+
+from collector.protocol.packets import Packet
+from collector.service.pipeline.node import Context, Node, RunContext
+
+MAX_TIMEOUTS = 3  # in a row, after which a node is passed over for that client
+_FAILED = object()
+
+_log = logging.getLogger("collector")
+
+
+@attrs.frozen
+class Outcome:
+    """How far a packet got."""
+
+    last: Packet  # as the last node to see it received or returned it
+    was_dropped: bool
+
+
+class Chain:
+    """The nodes, as one client or one run sees them."""
+
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        run: RunContext,
+        timeout_s: float,
+        failures: collections.Counter[str],
+    ) -> None:
+        self._nodes = list(nodes)
+        self._run = run
+        self._timeout_s = timeout_s
+        self._failures = failures
+        self._timeouts: collections.Counter[int] = collections.Counter()
+        self._reported: set[int] = set()
+
+    async def handle(self, packet: Packet, context: Context) -> Outcome:
+        for node in self._nodes:
+            if not isinstance(packet, node.takes) or self._timeouts[id(node)] >= MAX_TIMEOUTS:
+                continue
+            result = await self._call(node, "handle", packet, context)
+            if result is None:
+                return Outcome(packet, was_dropped=True)
+            if isinstance(result, type(packet)):
+                packet = result
+            elif result is not _FAILED:
+                wanted = type(packet).__name__
+                self._report(node, f"returned {type(result).__name__}, not {wanted} or None")
+        return Outcome(packet, was_dropped=False)
+
+    async def notify(self, method: str, context: Context | RunContext) -> None:
+        for node in self._nodes:
+            await self._call(node, method, context)
+
+    async def _call(self, node: Node, method: str, *arguments: object) -> Any:
+        with trio.move_on_after(self._timeout_s):
+            try:
+                result = getattr(node, method)(*arguments)
+                if inspect.isawaitable(result):
+                    result = await result
+            except BaseException as error:  # asyncio's CancelledError is no Exception either
+                if _is_trios(error):
+                    raise
+                self._report(node, f"failed in {method} with {error!r:.200}", error)
+                return _FAILED
+            self._timeouts.pop(id(node), None)
+            return result
+        self._timeouts[id(node)] += 1
+        self._report(node, f"did not return from {method} in {self._timeout_s:g} s")
+        return _FAILED
+
+    def _report(self, node: Node, problem: str, error: BaseException | None = None) -> None:
+        name = type(node).__name__
+        self._failures[name] += 1
+        if id(node) not in self._reported:
+            self._reported.add(id(node))
+            _log.error("the node %s %s", name, problem, exc_info=error)
+            self._run.warn(f"the node {name} {problem}; packets went on without it.")
+
+
+def _is_trios(error: BaseException) -> bool:
+    """Whether it is trio's own cancellation, which must reach the scope that asked for it."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_trios, error.exceptions))
+    return isinstance(error, trio.Cancelled)

@@ -1,0 +1,240 @@
+"""Takes one client's packets through the nodes and into the log.
+
+For each packet: the nodes see it, their rows are committed together with the client's counters,
+subscribers are told, and only then is the packet's space given back to the client.
+"""
+
+import json
+from collections.abc import Callable
+
+import attrs
+import numpy as np
+
+from collector.capture.options import CaptureOptions
+from collector.protocol.packets import (
+    Configure,
+    Dump,
+    DumpChunk,
+    Flush,
+    Flushed,
+    Identity,
+    Labels,
+    Note,
+    Numbered,
+    Packet,
+    Reply,
+    Request,
+    Rows,
+    Snapshot,
+    Spans,
+    Totals,
+)
+from collector.service.pipeline.activity import Activity
+from collector.service.pipeline.chain import Chain
+from collector.service.pipeline.labels import GrowingLabelTable
+from collector.service.pipeline.ledger import Ledger
+from collector.service.pipeline.newer_clients import REMEDY, NewerClient
+from collector.service.pipeline.node import ClientInfo, Context
+from collector.service.pipeline.open_run import OpenRun
+from collector.service.pipeline.subscribers import SpanSource
+from collector.service.pipeline.transaction import Transaction
+from collector.vocabulary.clients import ClientRecord
+from collector.vocabulary.dtypes import DTYPES
+from collector.vocabulary.tables import ROW_TABLES
+from collector.vocabulary.warnings import Loss, with_kind
+
+
+class Dispatcher:
+    """One client's end of the pipeline. It knows what each type of packet is to bring about.
+
+    `send` answers the client, and `release` gives it back the space up to a channel's `seq`.
+    """
+
+    def __init__(
+        self,
+        run: OpenRun,
+        record: ClientRecord,
+        capture: CaptureOptions,
+        send: Callable[[Packet], None],
+        release: Callable[[int, int], None],
+        is_remote: bool,
+    ) -> None:
+        self.ledger = Ledger(record)
+        self._run = run
+        self._send = send
+        self._release = release
+        client = ClientInfo(
+            id=record.client,
+            rank=record.rank,
+            pid=record.pid,
+            host=record.host,
+            command=record.command,
+            epoch_offset_ns=record.epoch_offset_ns,
+            imported=record.imported,
+            remote=is_remote,
+        )
+        self._labels = GrowingLabelTable()
+        self._source = SpanSource(self._labels, run.context.name, client.rank)
+        self._transaction = Transaction(run.part, run.hub, self.ledger, self._source, self.warn)
+        self._context = Context(
+            run.context, client, capture, self._labels, self._transaction, self._reply
+        )
+        self._chain: Chain = run.new_chain()
+        self._is_known = self._labels.derive(lambda label: True, bool)
+        self.activity = Activity(self._labels)
+        self._newer = NewerClient(self.warn)
+        self._unanswered: int | None = None
+
+    async def open(self) -> None:
+        self._adopt(self._context.capture)
+        await self._chain.notify("client_opened", self._context)
+        self._transaction.commit()
+
+    async def close(self, state: str) -> None:
+        await self._chain.notify("client_closed", self._context)
+        self._newer.tell(f"process {self.ledger.record.pid}")
+        self._transaction.drop_open_dumps()
+        self.ledger.record.state = state
+        if self._transaction.commit(force=True):
+            self._run.part.save_later(self.ledger.record)
+
+    @property
+    def counters_due(self) -> float:
+        """When counters that found no room are to be written, on trio's clock."""
+        return self._transaction.counters_due
+
+    def write_counters(self) -> None:
+        """To be called at `counters_due`."""
+        self._transaction.commit()
+
+    @property
+    def is_capture_done(self) -> bool | None:
+        return self._context.is_capture_done
+
+    def warn(self, text: str) -> None:
+        self._run.context.warn(text)
+
+    async def dispatch(self, packet: Packet) -> None:
+        """Raises ProtocolError if the packet makes no sense after the ones before it."""
+        if not isinstance(packet, Request):
+            await self._run.seal_if_due()  # first, or each waiting client would add to a full log
+        if not isinstance(packet, Numbered):
+            await self._route(packet)
+            return
+        if self.ledger.is_new(packet):
+            await self._route(packet)
+        must_stay = isinstance(packet, Dump) and self._transaction.has_unlogged_dump(packet.channel)
+        if packet.seq and not must_stay:
+            self._release(packet.channel, packet.seq)
+
+    async def _route(self, packet: Packet) -> None:
+        if isinstance(packet, Spans):
+            await self._spans(packet)
+        elif isinstance(packet, Dump | DumpChunk):
+            await self._dump(packet)
+        elif isinstance(packet, Rows):
+            await self._rows(packet)
+        elif isinstance(packet, Labels):
+            await self._new_labels(packet)
+        elif isinstance(packet, Flush):
+            await self._flush(packet)
+        elif isinstance(packet, Identity):
+            await self._new_rank(packet.rank)
+        elif isinstance(packet, Request):
+            await self._request(packet)
+        else:
+            await self._other(packet)
+
+    async def _new_labels(self, packet: Labels) -> None:
+        """Each connection sends them all, so some may be known."""
+        new = Labels(labels=tuple(each for each in packet.labels if each.id not in self._labels))
+        outcome = await self._chain.handle(self._newer.with_known_kinds(new), self._context)
+        assert isinstance(outcome.last, Labels)
+        self._labels.add(self._newer.with_known_kinds(outcome.last).labels)
+        self._transaction.commit()
+
+    async def _new_rank(self, rank: int) -> None:
+        context = self._context
+        self.ledger.record.rank = self._source.rank = rank
+        context.client = attrs.evolve(context.client, rank=rank)
+        await self._request(Configure(capture=context.capture.given()))  # `ranks` may differ
+
+    async def _other(self, packet: Packet) -> None:
+        if isinstance(packet, Totals):
+            self.ledger.count_totals(packet)
+        outcome = await self._chain.handle(packet, self._context)
+        if isinstance(outcome.last, Note) and not outcome.was_dropped:
+            self.warn(with_kind(outcome.last.text, outcome.last.kind))
+        # A snapshot comes every second or so, and is seldom news.
+        if not isinstance(packet, Snapshot) or self._transaction.has_rows or self._run.part.owes:
+            self._transaction.commit(packet)
+
+    async def _spans(self, spans: Spans) -> None:
+        self.ledger.count_gap(spans)
+        is_valid = self._is_known[spans.label] & (spans.label >= 0) & (spans.duration_ns >= 0)
+        if invalid := len(spans) - int(np.count_nonzero(is_valid)):
+            self.ledger.count_spans(dropped=invalid)
+            self.warn(Loss("spans with an unknown label or a negative duration were dropped."))
+            spans = spans.select(is_valid)
+        self.activity.add(spans)
+        outcome = await self._chain.handle(spans, self._context)
+        assert isinstance(outcome.last, Spans)
+        passed = 0 if outcome.was_dropped else len(outcome.last)
+        stored = self._transaction.count_rows("spans")
+        filtered = max(0, len(spans) - max(passed, stored))
+        # What passed every node without being stored had no node to store it, or that node failed.
+        self.ledger.count_spans(filtered=filtered, dropped=max(0, passed - stored))
+        self._transaction.commit()
+
+    async def _rows(self, rows: Rows) -> None:
+        outcome = await self._chain.handle(self._newer.with_known_columns(rows), self._context)
+        is_stored = self._transaction.has_rows
+        # A node may drop rows on purpose. Those that pass them all unstored are lost.
+        if not is_stored and not outcome.was_dropped and len(rows):
+            self.ledger.record.rows_dropped += len(rows)
+            if rows.table not in ROW_TABLES:
+                text = f"rows of the unknown table {rows.table!r:.60} were dropped. {REMEDY}"
+                self.warn(Loss(text))
+        self._transaction.commit(rows if is_stored else None)
+
+    async def _dump(self, packet: Dump | DumpChunk) -> None:
+        transaction = self._transaction
+        if isinstance(packet, Dump):
+            if unknown := {each.dtype for each in packet.tensors} - DTYPES.keys():
+                transaction.refuse_dump(packet)
+                text = f"dumps of the unknown dtype {min(unknown)!r:.60} were dropped. {REMEDY}"
+                self.warn(Loss(text))
+                transaction.commit()
+                return
+            transaction.begin_dump(packet)
+        elif not transaction.add_chunk(packet):
+            return
+        outcome = await self._chain.handle(packet, self._context)
+        transaction.settle_dump(packet, was_filtered=outcome.was_dropped)
+
+    async def _flush(self, flush: Flush) -> None:
+        await self._chain.handle(flush, self._context)
+        error = self._transaction.commit(force=True) or await self._run.sync()
+        self._send(Flushed(request=flush.request, spans=self.ledger.record.spans, error=error))
+
+    async def _request(self, request: Request) -> None:
+        if isinstance(request, Configure):  # from the service itself, with checked options
+            self._adopt(CaptureOptions.parse(request.capture))
+        else:
+            self._unanswered = request.request
+        await self._chain.handle(request, self._context)
+        if self._unanswered is not None:
+            self._reply(Reply(request=self._unanswered))
+        if isinstance(request, Configure) or not self._transaction.is_empty:
+            self._transaction.commit()
+
+    def _adopt(self, capture: CaptureOptions) -> None:
+        self._context.capture, self._context.is_capture_done = capture, None
+        self.ledger.record.capture = json.dumps(capture.given())
+        if capture.keep_last is not None:
+            self._run.part.keep_s = capture.keep_last
+
+    def _reply(self, packet: Packet) -> None:
+        self._send(packet)
+        if isinstance(packet, Reply) and packet.request == self._unanswered:
+            self._unanswered = None

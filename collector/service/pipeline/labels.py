@@ -1,0 +1,79 @@
+"""A client's labels, and arrays that answer a question for all of them at once."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from collector.errors import ProtocolError
+from collector.protocol.packets import Column, Label
+
+MAX_LABEL_BYTES = 128 << 20
+_OVERHEAD_BYTES = 300  # the objects around a label's text
+
+
+class LabelTable:
+    """The labels that a client has sent, by id."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[int, Label] = {}
+        self._in_order: list[Label] = []
+        self._size_bytes = 0
+
+    def __getitem__(self, label_id: int) -> Label:
+        return self._by_id[label_id]
+
+    def __contains__(self, label_id: int) -> bool:
+        return label_id in self._by_id
+
+    def derive(self, function: Callable[[Label], Any], dtype: DTypeLike) -> "LabelColumn":
+        """`function`'s result for each label, to be looked up by a batch's `label` column."""
+        return LabelColumn(self._in_order, function, dtype)
+
+
+class GrowingLabelTable(LabelTable):
+    """A label table as the dispatcher holds it. Nodes only read theirs."""
+
+    def add(self, labels: Iterable[Label]) -> None:
+        for label in labels:
+            if label.id in self._by_id:
+                continue
+            texts = (label.name, label.op_type, label.engine, label.level, label.origin)
+            self._size_bytes += _OVERHEAD_BYTES + sum(
+                map(len, (*texts, label.shapes, label.dtypes, label.details))
+            )
+            if self._size_bytes > MAX_LABEL_BYTES:
+                raise ProtocolError(
+                    f"this client's labels are over the limit of {MAX_LABEL_BYTES >> 20} MiB; "
+                    "put what varies in attributes, not in names"
+                )
+            self._by_id[label.id] = label
+            self._in_order.append(label)
+
+
+class LabelColumn:
+    """A value for each label, to be looked up for a whole batch of spans.
+
+    It calls its function once for each label, so that no Python code runs for each span.
+    """
+
+    def __init__(
+        self, labels: list[Label], function: Callable[[Label], Any], dtype: DTypeLike
+    ) -> None:
+        self._labels = labels
+        self._function = function
+        self._done = 0
+        self._values = np.zeros(1, dtype)
+
+    def __getitem__(self, label_ids: Column) -> Column:
+        """The value for each id. An id that no label has gives zero."""
+        for label in self._labels[self._done :]:
+            if label.id >= len(self._values) - 1:
+                grown = np.zeros(2 * label.id + 2, self._values.dtype)
+                grown[: len(self._values)] = self._values
+                self._values = grown
+            self._values[label.id] = self._function(label)
+            self._done += 1
+        values: Column = self._values.take(label_ids, mode="clip")  # the last entry is never used
+        return values

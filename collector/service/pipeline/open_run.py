@@ -1,0 +1,157 @@
+"""A run while the service writes to it: its part, its nodes, and the sealing of its logs."""
+
+import collections
+import contextlib
+import logging
+from collections.abc import Sequence
+from typing import Protocol
+
+import trio
+
+from collector.service.pipeline.chain import Chain
+from collector.service.pipeline.node import Node, RunContext
+from collector.service.pipeline.subscribers import Hub
+from collector.store import layout
+from collector.store.part import Part
+from collector.store.reader import RunFolder
+from collector.vocabulary.clients import ClientRecord
+from collector.vocabulary.warnings import LOSS
+
+MAX_SEALS = 2  # at once, in the whole service: each holds a log file in memory
+MAX_REMEMBERED_CLIENTS = 20_000
+
+
+_log = logging.getLogger("collector")
+
+
+class Shared(Protocol):
+    """What the open runs of one service have in common."""
+
+    hub: Hub
+    nursery: trio.Nursery
+    seal_slots: trio.Semaphore
+    node_failures: collections.Counter[str]
+    owner: str | None
+
+    @property
+    def node_timeout_s(self) -> float: ...
+
+
+class OpenRun:
+    """A run that has clients. It keeps the nodes that it was opened with, which hold its state."""
+
+    def __init__(
+        self,
+        name: str,
+        part: Part,
+        nodes: Sequence[Node],
+        shared: Shared,
+        slurm_job: str | None = None,
+    ) -> None:
+        self._slurm_job = slurm_job
+        self.part = part
+        self.hub = shared.hub
+        self.context = RunContext(name, part, shared.hub)
+        self.clients = 0
+        self._shared = shared
+        self._nodes = nodes
+        self._seals: set[trio.Event] = set()
+        self._unsealed: set[int] = set()  # for want of room, say
+        self._records: dict[int, ClientRecord] = {}
+        self._has_read_records = False
+        self._reading = trio.Lock()
+
+    def new_chain(self) -> Chain:
+        timeout_s = self._shared.node_timeout_s
+        return Chain(self._nodes, self.context, timeout_s, self._shared.node_failures)
+
+    async def tend(self) -> None:
+        """Does what could not be done on a full disk, and shows other hosts that it is alive."""
+        self.part.save_records()
+        await self.seal_if_due()
+        if self._unsealed and not self.part.budget.refusal(self.part.budget.reserve_bytes // 8):
+            await self._shared.seal_slots.acquire()
+            self._start_seal(self._unsealed.pop())
+        await trio.to_thread.run_sync(self.part.show_life)
+
+    async def seal_if_due(self) -> None:
+        """Waits while the sealers are busy, which slows clients down rather than fill the disk."""
+        if not self.part.should_rotate or self.part.is_deleted:
+            return
+        await self._shared.seal_slots.acquire()
+        segment = None
+        with contextlib.suppress(OSError):  # the old log goes on, and says if it cannot
+            # Another client may have rotated while this one waited.
+            segment = self.part.rotate() if self.part.should_rotate else None
+        if segment is None:
+            self._shared.seal_slots.release()
+            return
+        done = self._start_seal(segment)
+        if self.part.budget.refusal(MAX_SEALS * self.part.budget.reserve_bytes):
+            await done.wait()  # near the limit, it is sealing that makes room
+
+    def _start_seal(self, segment: int) -> trio.Event:
+        """The caller has taken a slot."""
+        self._seals.add(done := trio.Event())
+        self._shared.nursery.start_soon(self._seal, segment, done)
+        return done
+
+    async def _seal(self, segment: int, done: trio.Event) -> None:
+        try:
+            await trio.to_thread.run_sync(self.part.seal, segment)
+        except Exception as error:  # the log stays, and is read and sealed later
+            _log.error("cannot seal a log of %s: %s", self.part.folder, error)
+            if isinstance(error, OSError):
+                self._unsealed.add(segment)
+        finally:
+            self._shared.seal_slots.release()
+            self._seals.remove(done)
+            done.set()
+
+    async def sync(self) -> str:
+        """Returns what went wrong, if anything did."""
+        try:
+            await trio.to_thread.run_sync(self.part.sync)
+        except OSError as error:
+            return str(error)
+        return ""
+
+    async def earlier_record(self, client: int) -> ClientRecord | None:
+        """The folder is read once, however many ranks come back after a restart."""
+        async with self._reading:
+            if not self._has_read_records and client not in self._records:
+                stored = await trio.to_thread.run_sync(lambda: RunFolder(self.part.run).clients)
+                self._records = {record.client: record for record in stored} | self._records
+                self._has_read_records = True
+        return self._records.get(client)
+
+    def remember(self, record: ClientRecord) -> None:
+        if len(self._records) >= MAX_REMEMBERED_CLIENTS:
+            self._records, self._has_read_records = {}, False
+        self._records[record.client] = record
+
+    async def close(self) -> None:
+        await self.new_chain().notify("run_closed", self.context)
+        for done in list(self._seals):
+            await done.wait()
+        async with self._shared.seal_slots:
+            try:
+                await trio.to_thread.run_sync(self._close_part)
+            except Exception as error:
+                _log.error("cannot seal %s; its log stays readable: %s", self.part.folder, error)
+
+    def _close_part(self) -> None:
+        """A run that was deleted leaves a small one in its place, which has only its counts."""
+        self.part.close()
+        if not self.part.is_deleted:
+            return
+        _log.warning("run %r was deleted while it was recorded", self.context.name)
+        layout.create_run(self.part.run, self.context.name, self._slurm_job, over_remains=True)
+        with contextlib.closing(
+            Part(self.part.run, self.part.budget.limits, self._shared.owner)
+        ) as part:
+            text = "the run was deleted while it was recorded, so all that came was dropped."
+            part.owe("warnings", part.batch("warnings", [{"text": text, "kind": LOSS}]))
+            for record in self._records.values():
+                record.lose_all()
+                part.save_later(record)

@@ -1,0 +1,1 @@
+"""The service's sockets, and the peers that connect to them."""

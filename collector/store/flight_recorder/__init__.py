@@ -1,0 +1,1 @@
+"""`--keep-last`: old detail is folded into statistics, and then removed."""

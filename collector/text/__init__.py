@@ -1,0 +1,1 @@
+"""Text on its way in from files, and on its way out to a terminal."""

@@ -1,0 +1,1 @@
+"""The words that all parts share: span kinds, well-known names, tables and dtypes."""

@@ -1,0 +1,25 @@
+"""A label: all that many spans have in common, such as a name, a kind and shapes."""
+
+from typing import NamedTuple
+
+
+class Meaning(NamedTuple):
+    """A label without its id."""
+
+    name: str
+    kind: str
+    op_type: str = ""
+    engine: str = ""
+    level: str = ""
+    origin: str = ""
+    shapes: str = ""
+    dtypes: str = ""
+    details: str = ""
+
+    def launched_by(self, operator: "Meaning") -> "Meaning":
+        return self._replace(
+            op_type=self.op_type or operator.name,
+            origin=operator.name,
+            shapes=operator.shapes,
+            dtypes=operator.dtypes,
+        )

@@ -1,0 +1,24 @@
+"""Names that one part records and another looks for. Stored runs have them, so they are fixed."""
+
+# Spans.
+GARBAGE_COLLECTION = "garbage collection"
+COMPILATION = "torch.compile"
+LOADER_START = "DataLoader.__iter__"
+BACKWARD = "backward"
+TOO_MANY_NAMES = "<too many names>"  # stands for every name past a process's limit
+
+# The names of rows in the table `facts`, each with what its value is.
+ACCELERATOR = "accelerator"  # its kind, such as cuda
+HOOK = "hook"  # which observer saw the operators
+INVOCATION = "invocation"  # JSON that tells one `collector run` from another
+NAN_SEARCH = "nan search"  # the level at which the job was searched
+ROLE = "role"  # of a process that serves another: DATA_WORKER
+SKIPPED_STEP = "skipped step"  # the number of one whose update a gradient scaler left out
+STARTED_BY = "started by"  # WORKER_POOL
+
+DATA_WORKER = "data worker"
+WORKER_POOL = "multiprocessing"
+
+# The folders of the code that runs inside a job, to be left out of its stacks. The last is where
+# the first release had its frameworks.
+OWN_FOLDERS = r"/collector/(client|capture|frameworks|pytorch)/"

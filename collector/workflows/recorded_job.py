@@ -1,0 +1,143 @@
+"""What `collector run` does around its command: a service before it, and a summary after."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator, Sequence
+
+from collector.client.process import identity
+from collector.errors import CollectorError, ServiceError
+from collector.frameworks import launcher
+from collector.protocol.transport.address import ADDRESS_VARIABLE
+from collector.store import journal, layout, seal
+from collector.text.messages import say, screen_width
+from collector.workflows import child_process
+from collector.workflows.destination import Request, at_running_service, look_up, wait_until_stored
+from collector.workflows.private_service import PrivateService
+
+
+class RecordedJob:
+    """One command under `collector run`.
+
+    Making one starts or finds its service. Raises InputError, ServiceError or OSError.
+    """
+
+    def __init__(self, request: Request) -> None:
+        self._invocation = identity.new_invocation()
+        self._pid = 0
+        self._service: PrivateService | None = None
+        self._has_warned = False  # that the service at --address cannot be used
+        if request.address is None:
+            self._service = PrivateService(request)
+            self._to = self._service.destination
+        else:
+            self._to = at_running_service(request)
+            try:
+                self._to = look_up(self._to, request)
+            except ServiceError as error:
+                say(f"{error} The job goes on.")
+                self._has_warned = True
+        if request.capture.get("paused") and not self._has_warned:
+            say("recording is paused. In another shell: collector capture --num-steps 5")
+
+    def run(self, command: Sequence[str]) -> int:
+        """Its exit status, or minus its signal. Raises OSError only if it cannot start."""
+        try:
+            status = child_process.run_job(
+                command, self._environment(), self._on_start, self._on_end
+            )
+        finally:
+            self._leave_service()
+        child_process.restore_interrupts()
+        with _said_if_failing():
+            if status < 0:
+                say(f"the job was ended by {signal.strsignal(-status)} (signal {-status}).")
+            if not self._has_warned:
+                self._note_ending(status)
+                self._print_summary()
+        return status
+
+    def _environment(self) -> dict[str, str]:
+        ours = {
+            ADDRESS_VARIABLE: str(self._to.address),
+            identity.RUN_VARIABLE: self._to.name,
+            identity.CAPTURE_VARIABLE: json.dumps(self._to.capture),
+            identity.INVOCATION_VARIABLE: json.dumps(self._invocation),
+        }
+        if self._has_warned:
+            ours[identity.WARNED_VARIABLE] = str(self._to.address)
+        return os.environ | launcher.environment() | ours
+
+    def _on_start(self, pid: int) -> None:
+        self._pid = pid
+        if self._service is not None:
+            self._service.tell_of_job(pid)
+
+    def _on_end(self, pid: int) -> None:
+        self._has_warned = self._has_warned and not self._has_service_come()
+        if not self._has_warned:
+            wait_until_stored(self._to, pid)
+
+    def _has_service_come(self) -> bool:
+        with contextlib.suppress(CollectorError):
+            self._to = look_up(self._to)
+            return True
+        return False
+
+    def _leave_service(self) -> None:
+        if self._service is None:
+            if not self._has_warned:
+                wait_until_stored(self._to)
+            return
+        with _said_if_failing():
+            self._service.stop()
+            if self._service.was_killed:
+                say("the service was killed, so the end of the job is not recorded.")
+                seal.recover(self._to.folder)
+
+    def _note_ending(self, status: int) -> None:
+        """The service may not have seen it: it was killed, or the command was no client of it."""
+        was_killed = self._service is not None and self._service.was_killed
+        if (status < 0 or was_killed) and (self._to.folder / layout.MANIFEST).exists():
+            who = {"pid": self._pid, "rank": identity.rank(), "time_ns": time.time_ns()}
+            ending = journal.Ending(status=status, host=os.uname().nodename, **who)
+            journal.write_ending(self._to.folder, self._invocation["id"], ending)
+
+    def _print_summary(self) -> None:
+        from collector.analysis.caveats import losses
+        from collector.analysis.data.dataset import Dataset
+        from collector.analysis.overview import overview
+        from collector.analysis.text import DEFAULT_WIDTH, overview_text
+        from collector.store.reader import RunFolder
+
+        parts = layout.part_folders(folder := self._to.folder)
+        if self._to.address.is_remote and not parts:
+            say(f"the run is in {folder}, on the host of {self._to.address}")
+            return
+        if os.environ.get("SLURM_JOB_ID") and "live" in map(seal.part_state, parts):
+            say(f"the run is in {folder}, and other tasks are still adding to it.")
+            return  # each of a thousand would read it all
+        if not parts:
+            say(
+                "the job recorded nothing. If no reason is given above: it must import torch, in a "
+                "Python that heeds PYTHONPATH, or mark its work with collector.span(...)."
+            )
+            return
+        dataset = Dataset([RunFolder(folder)])
+        width = screen_width(sys.stderr) or DEFAULT_WIDTH
+        text = overview_text(overview(dataset), losses.warnings(dataset), width)
+        print(f"\n{text}\n", file=sys.stderr)
+        say(f"the run is in {folder}")
+
+
+@contextlib.contextmanager
+def _said_if_failing() -> Iterator[None]:
+    """Once the job has run, nothing of ours may change its exit status."""
+    try:
+        yield
+    except (CollectorError, OSError, MemoryError) as error:
+        with contextlib.suppress(OSError):
+            say(str(error) or repr(error))

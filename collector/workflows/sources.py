@@ -1,0 +1,94 @@
+"""What every reader starts from: its sources, narrowed as the command line asks."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from collector.errors import InputError
+from collector.text.messages import say
+from collector.workflows.process_tuning import tune_process
+
+if TYPE_CHECKING:
+    from collector.analysis.data.dataset import Dataset, Selection
+
+
+@contextlib.contextmanager
+def open_sources(
+    sources: tuple[Path, ...],
+    narrowing: Mapping[str, Any],
+    cluster: str | None = None,
+    *,
+    is_sent: bool = False,
+) -> Iterator["Dataset"]:
+    """Run folders as they are, and traces through a run that lasts as long as the block.
+
+    With `is_sent`, the dataset will go to a cluster that another has connected to.
+    """
+    tune_process()
+    from collector.analysis.data.dataset import Dataset
+    from collector.store import layout
+    from collector.store.reader import RunFolder, run_folders
+
+    def is_run(path: Path) -> bool:
+        signs = (layout.MANIFEST, f"*/{layout.MANIFEST}", f"{layout.PARTS}/*/{layout.PART_INFO}")
+        return path.is_dir() and any(next(path.glob(sign), None) for sign in signs)
+
+    selection = _selection(narrowing)
+    folders = [each for path in sources if is_run(path) for each in run_folders(path)]
+    with contextlib.ExitStack() as stack:
+        if traces := tuple(path for path in sources if not is_run(path)):
+            from collector.workflows.destination import Request
+            from collector.workflows.trace_import import import_traces
+
+            output = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="collector-")))
+            request = Request(
+                stem="",
+                name=traces[0].resolve().name or "trace",
+                output=output / "run",
+                is_temporary=True,
+            )
+            folders.append(RunFolder(import_traces(traces, request)))
+            if cluster is not None or is_sent:
+                folders[-1].load()  # its workers cannot see our temporary folder
+        dataset = Dataset(folders, selection)
+        if cluster is not None:
+            from collector.analysis.data.cluster import cluster_runner
+
+            dataset.runner = stack.enter_context(cluster_runner(cluster))
+        is_empty = narrowing and next(dataset.spans([], unfinished=True), None) is None
+        if is_empty and not len(dataset.table("dumps")):
+            flags = ", ".join(f"--{name}" for name in narrowing)
+            say(f"no span lies within {flags}. {_extent(dataset)}")
+        yield dataset
+
+
+def _selection(given: Mapping[str, Any]) -> "Selection":
+    from collector.analysis.data.dataset import Selection
+    from collector.capture.values import intervals
+
+    steps, ranks = (intervals(n, given[n]) if n in given else None for n in ("steps", "ranks"))
+    since, until = (round(given[n] * 1e9) if n in given else None for n in ("since", "until"))
+    if since is not None and until is not None and until < since:
+        raise InputError("--until is before --since. Both count from the run's first span.")
+    return Selection(steps=steps, ranks=ranks, since_ns=since, until_ns=until)
+
+
+def _extent(dataset: "Dataset") -> str:
+    from collector.analysis.data.cells import duration
+    from collector.analysis.data.dataset import Dataset
+
+    whole = Dataset(dataset.folders)
+    seen: dict[str, list[int]] = {"step": [], "rank": [], "start_ns": []}
+    for chunk in whole.spans(["step", "start_ns"], unfinished=True):
+        for name, values in seen.items():
+            known = chunk[name][chunk[name] != -1]
+            values += [int(known.min()), int(known.max())] if len(known) else []
+    if not seen["rank"]:
+        return "The run has none."
+    steps, ranks = (
+        f"{n}s {min(seen[n])}-{max(seen[n])}" if seen[n] else f"no {n}s" for n in ("step", "rank")
+    )
+    length = duration(max(seen["start_ns"]) - min(seen["start_ns"]))
+    return f"The run has {steps} and {ranks}, and lasts {length}."

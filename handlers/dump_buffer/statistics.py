@@ -1,0 +1,101 @@
+"""A tensor's statistics and checksum, from its bytes in pieces of any size."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+_BLOCK = 262_144  # values: several passes over a block stay in the cache
+
+_STORED_AS = {
+    "bfloat16": "uint16",
+    "float8_e4m3fn": "uint8",
+    "float8_e5m2": "uint8",
+    "complex64": "float32",
+    "complex128": "float64",
+}
+
+
+def _e4m3_values() -> NDArray[np.float32]:
+    bits = np.arange(256, dtype=np.uint16)
+    # Its exponent and fraction, put in a float16's places, read 2 ** 8 too small.
+    values = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).view(np.float16).astype(np.float32) * 256
+    values[bits & 0x7F == 0x7F] = np.nan
+    return values
+
+
+# Not ml_dtypes: its import holds the GIL for over a second, which would stall every client.
+_WIDENERS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
+    "bfloat16": lambda bits: np.left_shift(bits, 16, dtype=np.uint32).view(np.float32),
+    "float8_e5m2": lambda bits: (bits.astype(np.uint16) << 8).view(np.float16).astype(np.float32),
+    "float8_e4m3fn": _e4m3_values().take,
+}
+
+
+class Statistics:
+    """The running statistics and checksum of one tensor.
+
+    Min, max, mean and norm are over the finite values; for complex ones, over both parts.
+    """
+
+    def __init__(self, dtype: str) -> None:
+        self._dtype = np.dtype(_STORED_AS.get(dtype, dtype))
+        is_narrow = self._dtype.kind not in "iu" and self._dtype.itemsize <= 4
+        working = np.float32 if is_narrow else np.float64
+        self._widen = _WIDENERS.get(dtype) or functools.partial(np.asarray, dtype=working)
+        self._checksum = xxhash.xxh3_64()
+        self._rest = b""
+        self._count = self._nans = self._infs = 0
+        self._min, self._max, self._sum, self._norm = math.inf, -math.inf, 0.0, 0.0
+
+    def update(self, data: memoryview) -> None:
+        size = self._dtype.itemsize
+        with np.errstate(all="ignore"):
+            for at in range(0, len(data), _BLOCK * size):
+                block = data[at : at + _BLOCK * size]
+                self._checksum.update(block)
+                if self._rest:
+                    block = memoryview(self._rest + block)
+                whole = len(block) - len(block) % size
+                self._rest = bytes(block[whole:])
+                if whole:
+                    self._add(self._widen(np.frombuffer(block[:whole], self._dtype)))
+
+    def _add(self, block: NDArray[Any]) -> None:
+        low, high = float(block.min()), float(block.max())
+        if not (math.isfinite(low) and math.isfinite(high)):
+            finite = block[np.isfinite(block)]
+            nans = int(np.count_nonzero(np.isnan(block)))
+            self._nans += nans
+            self._infs += len(block) - len(finite) - nans
+            if len(finite):
+                self._add(finite)
+            return
+        self._count += len(block)
+        self._min, self._max = min(self._min, low), max(self._max, high)
+        scale = max(-low, high)
+        if scale and not 1e-15 < scale < 1e15:  # the squares would leave float32's range
+            block = block.astype(np.float64) / scale
+        else:
+            scale = 1.0
+        # Short rows keep float32 sums accurate, and BLAS on one thread.
+        rows = block.reshape(-1, 1024) if len(block) % 1024 == 0 else block.astype(np.float64)[None]
+        squares = (rows[:, None, :] @ rows[:, :, None]).sum(dtype=np.float64)
+        self._sum += scale * float(np.einsum("ij->i", rows).sum(dtype=np.float64))
+        self._norm = math.hypot(self._norm, scale * math.sqrt(squares))
+
+    def result(self) -> dict[str, Any]:
+        finite = self._count > 0
+        return {
+            "min": self._min if finite else None,
+            "max": self._max if finite else None,
+            "mean": self._sum / self._count if finite else None,
+            "norm": self._norm if finite else None,
+            "nan_count": self._nans,
+            "inf_count": self._infs,
+            "checksum": self._checksum.hexdigest(),
+        }

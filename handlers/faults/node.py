@@ -1,0 +1,331 @@
+"""The `faults` node: crashes, hangs, and faults inside fused kernels."""
+
+import contextlib
+import json
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+import trio
+
+from collector.nodes import (
+    Attributes,
+    Configure,
+    Context,
+    Dump,
+    Ended,
+    Event,
+    Fault,
+    Launch,
+    Layout,
+    Node,
+    Packet,
+    Raised,
+    Rows,
+    RunContext,
+    Snapshot,
+    Spans,
+    Totals,
+)
+from collector.vocabulary.names import ROLE, STARTED_BY
+
+from . import collectives, fused_kernels, stack_text, symbols
+from .hangs import Stall, Watch
+from .recent_work import RecentWork
+from .source_lines import source_lines
+
+MAX_LAYOUT_PARTS = 200_000  # nodes and tasks, of one client
+MAX_REPORTS = 1000  # of one client
+SYMBOLS_TIMEOUT_S = 8.0
+SOURCES_TIMEOUT_S = 2.0
+
+
+class _Client:
+    """All that the node keeps about one client."""
+
+    def __init__(self, context: Context) -> None:
+        self.recent = RecentWork(context)
+        self.collectives = collectives.Collectives(context)
+        self.layouts: dict[str, Layout] = {}
+        self.role: str | None = None  # if it serves another process, as a data worker does
+        self.is_in_a_pool = False
+        self.has_raised = False
+        self.reports = 0
+        self.watch = Watch(context)
+        self.hang: tuple[int, int] | None = None  # while it lasts: its number, and when it began
+        self.hang_reported_ns: int | None = None  # of the latest one
+        self.unsent = Totals()
+        self.oom_kills = _oom_kills()
+
+
+@attrs.frozen
+class Faults(Node):
+    """The node that reports crashes, exceptions, hangs, and faults inside kernels.
+
+    It keeps what each client did last. When one dies or stalls, it writes that to the table
+    `faults`, and tells subscribers.
+    """
+
+    takes = (
+        Spans,
+        Attributes,
+        Rows,
+        Dump,
+        Launch,
+        Totals,
+        Configure,
+        Snapshot,
+        Raised,
+        Ended,
+        Layout,
+        Fault,
+    )
+    max_exception_records: int = attrs.field(default=16, validator=attrs.validators.ge(0))
+    _clients: dict[Context, _Client] = attrs.field(factory=dict, init=False)
+    # A rank that has died is still the one that the others wait for.
+    _left: dict[RunContext, dict[int, collectives.Collectives]] = attrs.field(
+        factory=dict, init=False
+    )
+
+    async def run_closed(self, run: RunContext) -> None:
+        self._left.pop(run, None)
+
+    async def client_opened(self, context: Context) -> None:
+        self._clients[context] = _Client(context)
+
+    async def client_closed(self, context: Context) -> None:
+        client = self._clients.pop(context)
+        if client.collectives.groups:
+            self._left.setdefault(context.run, {})[context.client.rank] = client.collectives
+
+    async def handle(self, packet: Packet, context: Context) -> Packet:
+        client = self._clients[context]
+        if isinstance(packet, Spans):
+            client.collectives.add_spans(packet)
+            if client.recent.add_spans(packet):
+                client.watch.add_spans(packet)
+        elif isinstance(packet, Attributes):
+            client.collectives.add_attributes(packet)
+        elif isinstance(packet, Rows):
+            _take_rows(packet, client)
+        elif isinstance(packet, Snapshot):
+            await self._look_for_hang(packet, client, context)
+        elif isinstance(packet, Raised):
+            _report_exception(packet, client, context)
+        elif isinstance(packet, Ended):
+            await _report_end(packet, client, context)
+        elif isinstance(packet, Layout):
+            client.layouts[packet.name] = packet
+            while (
+                sum(1 + len(each.nodes) + len(each.tasks) for each in client.layouts.values())
+                > MAX_LAYOUT_PARTS
+            ):
+                del client.layouts[next(iter(client.layouts))]
+        elif isinstance(packet, Fault):
+            await self._report_fault(packet, client, context)
+        elif isinstance(packet, Totals):
+            # What it sent is told only at its end, also if it was killed as it hung.
+            unsent = attrs.evolve(packet, spans_sent=0, dumps_sent=0)
+            if unsent != client.unsent:
+                client.unsent = unsent
+                client.watch.note_progress()
+        elif client.hang is None or not isinstance(packet, Configure):
+            client.watch.note_progress()
+        _look_for_recovery(client, context)
+        return packet
+
+    async def _report_fault(self, fault: Fault, client: _Client, context: Context) -> None:
+        layout = client.layouts.get(fault.kernel)
+        details: dict[str, Any] = {
+            "kernel": fault.kernel,
+            "cores": [],
+            "note": "Its binaries took too long to read.",
+        }
+        with trio.move_on_after(SYMBOLS_TIMEOUT_S):
+            reader = symbols.unread if context.client.remote else symbols.symbol_at
+            arguments = (fault, layout, self.max_exception_records, reader)
+            details = await trio.to_thread.run_sync(
+                fused_kernels.explain, *arguments, abandon_on_cancel=True
+            )
+        _report(client, context, "kernel", fault.cause or "a fault", details, fault.step)
+
+    async def _look_for_hang(self, snapshot: Snapshot, client: _Client, context: Context) -> None:
+        options, recent, watch = context.capture, client.recent, client.watch
+        watch.add_stacks(snapshot.stacks)
+        is_seen = options.has_rank(context.client.rank) and not options.paused
+        if options.hang_timeout is None or not is_seen:
+            return
+        open_spans = []
+        if snapshot.open_spans is not None:
+            client.collectives.add_spans(snapshot.open_spans)
+            recent.note_steps(snapshot.open_spans)
+            watch.add_open_spans(snapshot.open_spans)
+            open_spans = recent.describe(snapshot.open_spans)
+        has_unchosen_steps = options.steps is not None and client.unsent.spans_filtered > 0
+        has_loop = recent.has_steps or has_unchosen_steps or bool(client.collectives.groups)
+        watch.add_workers(self._pool_workers(context))
+        stall = watch.stall(open_spans, options.hang_timeout, has_loop)
+        if stall is None or client.hang is not None:
+            return
+        details = recent.summary(open_spans) | _about(stall)
+        details["after_step"] = recent.step_before(open_spans)
+        details["collectives"] = list(
+            collectives.disagreements(self._collectives_by_rank(context.run))
+        )
+        stacks = [*stack_text.stacks(watch.stacks), *self._busy_workers(context)]
+        details |= await _with_sources(stacks, context)
+        if snapshot.age_s > max(options.hang_timeout / 2, 1):
+            details["note"] = (
+                f"It has sent nothing for {snapshot.age_s:.1f} s, so this is what it last told. "
+                "It holds the GIL, or its link is down."
+            )
+        client.hang = client.reports, watch.progress_ns
+        client.hang_reported_ns = context.client.now_ns()
+        cause = f"no progress for {stall.seconds:.1f} s"
+        _report(client, context, "hang", cause, details, recent.step)
+
+    def _collectives_by_rank(self, run: RunContext) -> dict[int, collectives.Collectives]:
+        """By rank. Of a rank's several processes, the one that has collectives."""
+        by_rank = dict(self._left.get(run, {}))
+        for other, each in self._clients.items():
+            is_known = other.client.rank in by_rank and not each.collectives.groups
+            if other.run is run and not is_known:
+                by_rank[other.client.rank] = each.collectives
+        return by_rank
+
+    def _pool_workers(self, context: Context) -> Iterator[Watch]:
+        """Those that this process may have started. A data loader's are not among them."""
+        for other, each in self._clients.items():
+            is_near = (other.run, other.client.host) == (context.run, context.client.host)
+            if each.is_in_a_pool and not each.role and is_near and other is not context:
+                yield each.watch
+
+    def _busy_workers(self, context: Context) -> Iterator[dict[str, Any]]:
+        """A rank that waits for data is stuck where one of its loader's workers is."""
+        own = (context.run, context.client.rank, context.client.host)
+        for other, each in self._clients.items():
+            is_own = (other.run, other.client.rank, other.client.host) == own
+            if each.role and is_own and other is not context:
+                yield from stack_text.busy_worker(each.watch.stacks, other.client.pid)
+
+
+def _take_rows(rows: Rows, client: _Client) -> None:
+    if rows.table == "memory":
+        client.recent.add_memory(rows)
+    elif rows.table == "facts":
+        facts = zip(rows.columns.get("name", ()), rows.columns.get("value", ()), strict=False)
+        for name, value in facts:
+            client.role = str(value)[:80] if name == ROLE else client.role
+            client.is_in_a_pool |= name == STARTED_BY
+
+
+def _about(stall: Stall) -> dict[str, Any]:
+    notes = []
+    if stall.is_busy:
+        notes.append("It is computing in Python, so it may be slow rather than stuck.")
+    if stall.thread is not None and stall.others_work:
+        notes.append(f"Thread {stall.thread} runs its loop and is stuck. Other threads go on.")
+    return {
+        "stuck_thread": stall.thread,
+        "at_exit": stall.is_exiting,
+        # Readers leave such a report out once it has gone on.
+        "may_be_slow": stall.is_busy and not stall.is_in_a_span,
+        "note": " ".join(notes) or None,
+    }
+
+
+async def _with_sources(stacks: list[dict[str, Any]], context: Context) -> dict[str, Any]:
+    sources: dict[str, str] = {}
+    if not context.client.remote:
+        with trio.move_on_after(SOURCES_TIMEOUT_S):
+            sources = await trio.to_thread.run_sync(source_lines, stacks, abandon_on_cancel=True)
+    return {"stacks": stacks, "sources": sources}
+
+
+def _look_for_recovery(client: _Client, context: Context) -> None:
+    if client.hang is not None and client.watch.progress_ns > client.hang[1]:
+        (number, began_ns), client.hang = client.hang, None
+        cause = f"it went on after {(client.watch.progress_ns - began_ns) / 1e9:.1f} s"
+        _report(client, context, "recovered", cause, {"hang": number}, client.recent.step)
+
+
+def _report_exception(raised: Raised, client: _Client, context: Context) -> None:
+    recent, client.has_raised = client.recent, True
+    details = recent.summary(recent.lineage(raised.span)) | {"traceback": raised.traceback}
+    if raised.step < 0 and raised.span < 0 and recent.has_steps:
+        details["after_step"] = recent.step
+    _report(client, context, "exception", raised.text, details, raised.step)
+
+
+async def _report_end(end: Ended, client: _Client, context: Context) -> None:
+    cause = "SIGTERM" if stack_text.was_terminated(end.stacks) else None
+    cause = stack_text.fatal_signal(end.stacks) or cause
+    if end.status is not None and end.status < 0:
+        with contextlib.suppress(ValueError):
+            cause = f"signal {-end.status}"
+            cause = signal.Signals(-end.status).name
+    if end.status is not None and end.status >= 0:
+        return
+    if cause == "SIGINT" and client.has_raised:
+        return  # so Python ends after a KeyboardInterrupt, which has its report
+    if cause == "SIGTERM" and (client.role or client.is_in_a_pool):
+        return  # so a pool or a data loader ends its workers
+    is_here = not context.client.remote
+    if is_here and cause in (None, "SIGKILL") and _oom_kills() > client.oom_kills:  # on this host
+        cause = f"{cause or 'killed'}, probably by the out-of-memory killer"
+    if cause is None and client.role:
+        return  # a data loader's way, as far as can be told
+    recent = client.recent
+    unfinished = [*recent.unfinished, *filter(None, [end.open_spans])]
+    for spans in unfinished:
+        recent.note_steps(spans)
+    open_spans = [span for each in unfinished for span in recent.describe(each)]
+    details = recent.summary(open_spans) | {"after_step": recent.step_before(open_spans)}
+    if stack_text.fatal_signal(end.stacks):
+        details |= await _with_sources(stack_text.stacks(end.stacks), context)
+    if not is_here:
+        details |= {"lost": True, "note": "Its connection ended: this is what it last told."}
+    _report(client, context, "crash", cause or "cause unknown", details, recent.step)
+
+
+def _report(
+    client: _Client, context: Context, kind: str, cause: str, details: dict[str, Any], step: int
+) -> None:
+    if client.reports >= MAX_REPORTS and kind not in ("crash", "exception"):
+        context.run.warn(
+            f"a process had over {MAX_REPORTS:,} faults and hangs; the rest were not kept."
+        )
+        return
+    number, client.reports = client.reports, client.reports + 1
+    time_ns = context.client.now_ns()
+    details = details | {"role": client.role} if client.role else details
+    if kind in ("crash", "exception") and client.hang_reported_ns is not None:
+        # Spans also end as an exception leaves them. Only a job that has gone on starts new ones.
+        details |= {"worked_since_hang": client.watch.latest_start_ns > client.hang_reported_ns}
+    row = {
+        "client": context.client.id,
+        "number": number,
+        "time_ns": time_ns,
+        "kind": kind,
+        "cause": cause,
+    }
+    row |= {"step": step if step >= 0 else None, "details": json.dumps(details)}
+    context.run.append("faults", [row])  # these have room even at the disk limit
+    context.publish(
+        Event(
+            kind=kind if kind in ("hang", "recovered") else "fault",
+            run=context.run.name,
+            rank=context.client.rank,
+            step=step if step >= 0 else None,
+            name=cause,
+            details={"kind": kind, **details},
+        )
+    )
+
+
+def _oom_kills() -> int:
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        return int(Path("/proc/vmstat").read_text().partition("oom_kill ")[2].split()[0])
+    return 0

@@ -1,0 +1,112 @@
+"""Reads what faulthandler wrote in a client's file of stacks."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import msgspec
+
+from collector.vocabulary.names import DATA_WORKER, OWN_FOLDERS
+
+MAX_FRAMES = 60
+_FATAL = {"Segmentation fault": "SIGSEGV", "Aborted": "SIGABRT", "Bus error": "SIGBUS"}
+_FATAL |= {"Floating point exception": "SIGFPE", "Floating-point exception": "SIGFPE"}
+_FATAL |= {"Illegal instruction": "SIGILL"}
+_THREAD = re.compile(r"^(Current thread|Thread) 0x([0-9a-f]{1,16}).*\n((?:  .*\n)*)", re.MULTILINE)
+_FRAME = re.compile(r'  File "(.*)", line ([0-9]+) in (.*)')
+_OURS = re.compile(OWN_FOLDERS)
+# Frames in which a thread waits for work that it has given to other threads.
+_WAITS_FOR_THREADS = re.compile(
+    r"/threading\.py:\d+ in (join|_shutdown)$|/concurrent/futures/_base\.py:"
+    r"|/multiprocessing/pool\.py:|/queue\.py:\d+ in join$| in _engine_run_backward$"
+    r"|/asyncio/base_events\.py:\d+ in _run_once$"
+)
+_WAITS_FOR_PROCESSES = re.compile(
+    r"/multiprocessing/(pool\.py:|(process|spawn)\.py:\d+ in join$)|/concurrent/futures/_base\.py:"
+)
+
+
+@attrs.frozen
+class Signs:
+    """What a client tells of work that leaves no span."""
+
+    busy_threads: tuple[int, ...] = ()  # those that compute in Python
+    unrecorded: int = 0  # it goes up while operators run outside the chosen steps
+    is_exiting: bool = False
+
+
+def is_whole(text: str) -> bool:
+    """False while the client is writing it."""
+    return "\nEnd\n" in text
+
+
+def signs(text: str) -> Signs:
+    found = Signs()
+    if line := re.search(r"^Work (.*)", text, re.MULTILINE):
+        with contextlib.suppress(msgspec.DecodeError, RecursionError):
+            found = msgspec.json.decode(line[1], type=Signs)
+    if re.search(r"^Timeout\b", text, re.MULTILINE):  # no Python code has run since they were told
+        return attrs.evolve(found, busy_threads=())
+    return found
+
+
+def waits_for_threads(frames: list[str]) -> bool:
+    innermost = frames[-3:]
+    return any(map(_WAITS_FOR_THREADS.search, innermost))
+
+
+def waits_for_processes(frames: list[str]) -> bool:
+    innermost = frames[-4:]
+    return any(map(_WAITS_FOR_PROCESSES.search, innermost))
+
+
+def was_terminated(text: str) -> bool:
+    """A pool's worker writes its stack at SIGTERM, under this heading."""
+    return bool(re.search(r"^Stack \(most recent call first\)", text, re.MULTILINE))
+
+
+def fatal_signal(text: str) -> str | None:
+    found = re.search(r"^Fatal Python error: (.*)", text, re.MULTILINE)
+    return _FATAL.get(found[1]) if found else None
+
+
+def stacks(text: str) -> list[dict[str, Any]]:
+    """The newest stack of each of the job's own threads, with its innermost frame last."""
+    names: dict[str, Any] = {}
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        names = dict(json.loads(text.partition("\n")[0].removeprefix("Threads ")))
+    newest = re.split(r"^(?:Fatal Python error|Timeout)\b.*\n", text, flags=re.MULTILINE)[-1]
+    found = []
+    for heading, ident, lines in _THREAD.findall(newest)[:256]:
+        frames = _FRAME.findall(lines)
+        # The collector's threads have only its frames above those of `threading`.
+        own = [f"{file}:{line} in {name}" for file, line, name in frames if not _OURS.search(file)]
+        started = [file for file, _, _ in frames if not file.endswith("/threading.py")]
+        if own and not (started and _OURS.search(started[-1])):
+            known = names.get(str(int(ident, 16)))
+            thread, name = known if isinstance(known, list) and len(known) == 2 else (None, None)
+            found.append({"thread": thread, "name": name, "frames": _innermost_last(own)})
+            if heading == "Current thread" and fatal_signal(text):
+                found[-1]["has_crashed"] = True
+    return found[::-1]
+
+
+def _innermost_last(frames: list[str]) -> list[str]:
+    """Of a deep stack it keeps both ends: the job's own line may be far outside."""
+    if len(frames) > MAX_FRAMES:
+        frames = frames[: MAX_FRAMES * 3 // 4] + frames[-MAX_FRAMES // 4 :]
+    return frames[::-1]
+
+
+def busy_worker(text: str, pid: int) -> Iterator[dict[str, Any]]:
+    """A data loader's worker, unless it waits for work. A fork's inherited frames are left out."""
+    for stack in stacks(text):
+        frames = stack["frames"]
+        loops = [at for at, frame in enumerate(frames) if frame.endswith(" in _worker_loop")]
+        own = frames[loops[-1] + 1 :] if loops else frames
+        is_main = loops or stack["thread"] == pid
+        if is_main and own and "/multiprocessing/queues.py:" not in own[0]:
+            yield stack | {"name": f"{DATA_WORKER} (pid {pid})", "frames": own}
