@@ -5,11 +5,20 @@ INSTALLED := pyproject.toml collector/client/_compiled_span.c
 # The install compiles no bytecode, and the tests start hundreds of interpreters.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint observer bench soak fuzz
+.PHONY: demo check test lint observer bench soak fuzz
 
 demo: .venv/.product
 	$(BIN)/collector run -o runs/demo-$$$$ -- $(BIN)/python examples/numpy_job.py && \
 	$(BIN)/collector report runs/demo-$$$$ -o runs/demo.html
+
+# The tests that start a torch job, a browser or a compiler, and the longest of the others.
+NEEDS_TOOLS := frameworks native report test_package.py test_docs.py promises \
+	handlers/test_faults.py handlers/test_true_faults.py handlers/test_fused.py
+LONG := soak analysis/test_cluster.py cli/test_many_hosts.py service/transport \
+	service/test_operations.py service/test_strain.py analysis/test_timing.py store/test_retention.py
+
+check: lint
+	$(BIN)/pytest -n 2 --dist worksteal $(addprefix --ignore=tests/,$(NEEDS_TOOLS) $(LONG))
 
 test: .venv/.dev
 	$(MAKE) --no-print-directory --jobs 2 lint observer
@@ -18,7 +27,7 @@ test: .venv/.dev
 # Beside the linters, or both of pytest's workers would wait for it.
 observer: .venv/.dev
 	-COLLECTOR_CACHE=.pytest_cache/observer $(BIN)/python -c \
-	'from collector.pytorch.build import observer_library; observer_library()'
+	'from collector.frameworks.pytorch.operators.build import observer_library; observer_library()'
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
