@@ -34,7 +34,7 @@ from collector.service.pipeline.node import ClientInfo, Context, Node, RunContex
 from collector.store.pending_file import NoRoomError, PendingFile
 from collector.vocabulary.dtypes import SAFETENSORS_NAMES
 from collector.vocabulary.kinds import DECIDED, IN_RANGE, UNFINISHED
-from collector.vocabulary.tables import ROW_TABLES
+from collector.vocabulary.stored_tables import ROW_TABLES
 
 __all__ = [
     "DECIDED",

@@ -25,7 +25,7 @@ from collector.nodes import (
     RunContext,
     Spans,
 )
-from collector.vocabulary.tables import OPTIONAL_SPAN_COLUMNS
+from collector.vocabulary.stored_tables import OPTIONAL_SPAN_COLUMNS
 
 MAX_REMEMBERED_LABELS = 500_000  # past this some are stored twice, which readers allow
 

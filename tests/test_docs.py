@@ -12,8 +12,8 @@ import pytest
 
 from collector.cli.main import commands
 from collector.service.config import load_config
-from collector.store.schema import SCHEMAS
-from collector.vocabulary.tables import TABLES
+from collector.store.arrow_schemas import SCHEMAS
+from collector.vocabulary.stored_tables import TABLES
 from tests.support import REPOSITORY, Service, cli, script
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from collector.analysis.caveats import losses
 from collector.analysis.caveats.job_launches import launches
-from collector.analysis.data.cells import REAL, TEXT, duration, from_rows
+from collector.analysis.data.cells import REAL, TEXT, from_rows
 from collector.analysis.data.dataset import Dataset
 from collector.analysis.faults.reports import fault_reports
 from collector.analysis.faults.text import headline, located
@@ -19,6 +19,7 @@ from collector.analysis.numerics.nans import found_by_jobs
 from collector.analysis.tables.registry import ASSEMBLERS, side_by_side
 from collector.analysis.timing import pooled, step_time
 from collector.analysis.timing.step_time import StepTime
+from collector.text.units import duration
 
 OPERATOR_ROWS, OTHER_ROWS = 8, 5
 

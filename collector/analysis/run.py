@@ -14,8 +14,8 @@ from collector.analysis.overview import overview
 from collector.analysis.tables.registry import ASSEMBLERS
 from collector.analysis.text import overview_text
 from collector.errors import InputError, suggest
+from collector.store.arrow_schemas import SCHEMAS, clients_table
 from collector.store.reader import RunFolder, run_folders
-from collector.store.schema import SCHEMAS, clients_table
 from collector.vocabulary.clients import Counts
 
 

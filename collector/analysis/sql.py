@@ -16,8 +16,8 @@ from collector.analysis.data.columns import nullable
 from collector.analysis.data.dataset import Dataset
 from collector.analysis.tables.registry import ASSEMBLERS
 from collector.errors import InputError
-from collector.store.schema import SCHEMAS, clients_table
-from collector.vocabulary.tables import OPTIONAL_SPAN_COLUMNS
+from collector.store.arrow_schemas import SCHEMAS, clients_table
+from collector.vocabulary.stored_tables import OPTIONAL_SPAN_COLUMNS
 
 _NUMBERS = ("duration_ns", *OPTIONAL_SPAN_COLUMNS)
 _PRIVATE = ("clients", "labels", "spans")

@@ -8,9 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from collector.analysis.data.cells import duration
 from collector.analysis.overview import Overview
 from collector.text.printable import printable
+from collector.text.units import duration
 
 DEFAULT_WIDTH = 100
 MISSING = "N/A"

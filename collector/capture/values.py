@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from collector.capture.durations import seconds
 from collector.errors import InputError, suggest
+from collector.text.units import seconds
 from collector.vocabulary.kinds import KINDS
 
 Intervals = tuple[tuple[int, int], ...]

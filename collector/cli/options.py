@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from collector.capture.durations import seconds
 from collector.capture.options import OPTIONS, Option, as_flag
+from collector.text.units import seconds
 
 Command = Callable[..., Any]
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from collector.analysis.data.cells import INTEGER, REAL, TEXT, duration, from_rows
+from collector.analysis.data.cells import INTEGER, REAL, TEXT, from_rows
 from collector.analysis.text import counted, table_lines
 from collector.text.printable import printable
+from collector.text.units import duration
 
 Line = tuple[str, str]  # its text, and its style in rich's terms
 Client = dict[str, Any]

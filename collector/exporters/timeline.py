@@ -18,7 +18,7 @@ from collector.analysis.data.columns import Columns, grouped, pick
 from collector.analysis.data.dataset import Dataset
 from collector.exporters.lanes import assign_lanes
 from collector.vocabulary.kinds import NONE
-from collector.vocabulary.tables import OPTIONAL_SPAN_COLUMNS, ROW_TABLES
+from collector.vocabulary.stored_tables import OPTIONAL_SPAN_COLUMNS, ROW_TABLES
 from collector.vocabulary.warnings import kind_of
 
 _TEXTS = ("op_type", "engine", "level", "origin", "shapes", "dtypes", "details")

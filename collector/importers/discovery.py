@@ -46,7 +46,14 @@ def find_sources(paths: Sequence[Path]) -> list[Found]:
                 notes.append(f"{each} is not a trace, and was skipped.")
     places = _places(list(found))
     sources = [(each, source) for each in IMPORTERS for source in each.take(found)]
-    sources.sort(key=lambda each: places[each[1].paths[0]])
+
+    def place(each: Found) -> tuple[int, int, int]:
+        """Within a folder, plain timelines come first, and so get the lowest ranks."""
+        importer, source = each
+        folder, file = places[source.paths[0]]
+        return folder, -importer.order, file
+
+    sources.sort(key=place)
     sources[0][1].notes += notes
     return sources
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from collector.analysis.data.cells import duration
 from collector.analysis.data.columns import Columns, grouped, joined, only, pick
 from collector.analysis.data.dataset import Dataset
 from collector.analysis.timing.steps import across_ranks, warm_up
 from collector.report.bars import MAX_BARS, Bars, described
 from collector.text.printable import shortened
+from collector.text.units import duration
 from collector.vocabulary.kinds import NONE
 
 MAX_RANKS = 2

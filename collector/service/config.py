@@ -2,7 +2,6 @@
 
 import importlib.resources
 import os
-import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,7 +9,6 @@ from typing import Any
 
 import attrs
 
-from collector.capture.durations import seconds
 from collector.capture.options import OPTIONS, CaptureOptions, checked
 from collector.errors import InputError, suggest
 from collector.protocol.transport.address import host_and_port
@@ -18,12 +16,10 @@ from collector.service.node_loading import check_node, load_node
 from collector.service.pipeline.node import Node
 from collector.store.budget import StoreLimits
 from collector.text.decoding import REPLACEMENT, decoded
+from collector.text.units import seconds, size_bytes
 
 MAX_CONFIG_BYTES = 1 << 20
 MIN_RUN_BYTES = 256 << 10  # below this the reserve cannot hold a run's counters
-
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
-_UNITS |= {"ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30, "ti": 1 << 40}
 
 
 @attrs.frozen(kw_only=True)
@@ -174,8 +170,7 @@ def _count(table: dict[str, Any], key: str) -> int:
 
 def _size(table: dict[str, Any], key: str, least: int) -> int:
     value = table[key]
-    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) *([kmgt]i?|)b?", str(value).strip().lower())
-    if match is None or (size := int(float(match[1]) * _UNITS[match[2]])) < least:
+    if (size := size_bytes(value)) is None or size < least:
         raise InputError(
             f'{key} must be a size of at least {least:,} bytes, such as "20GiB", not {value!r}.'
         )

@@ -17,7 +17,7 @@ import msgspec
 import pyarrow as pa
 import xxhash
 
-from collector.store.schema import SCHEMAS, TABLE_NAME, conform
+from collector.store.arrow_schemas import SCHEMAS, TABLE_NAME, conform
 from collector.vocabulary.clients import ClientRecord
 
 Rows = tuple[str, pa.RecordBatch]

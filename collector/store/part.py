@@ -20,10 +20,10 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 
 from collector.store import journal, layout, log, seal
+from collector.store.arrow_schemas import SCHEMAS, TABLE_NAME
 from collector.store.budget import Budget, StoreLimits
 from collector.store.flight_recorder.retention import Retention
 from collector.store.pending_file import NoRoomError, PendingFile
-from collector.store.schema import SCHEMAS, TABLE_NAME
 from collector.vocabulary.clients import ClientRecord
 from collector.vocabulary.warnings import LOSS
 

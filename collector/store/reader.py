@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 from collector.capture.values import Intervals
 from collector.formats.safetensors import data_bytes
 from collector.store import journal, layout
+from collector.store.arrow_schemas import SCHEMAS, conform
 from collector.store.flight_recorder.history import History
-from collector.store.schema import SCHEMAS, conform
 from collector.store.segments import PartContents, Segment
 from collector.vocabulary.clients import ClientRecord
 from collector.vocabulary.warnings import Loss

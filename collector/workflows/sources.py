@@ -76,8 +76,8 @@ def _selection(given: Mapping[str, Any]) -> "Selection":
 
 
 def _extent(dataset: "Dataset") -> str:
-    from collector.analysis.data.cells import duration
     from collector.analysis.data.dataset import Dataset
+    from collector.text.units import duration
 
     whole = Dataset(dataset.folders)
     seen: dict[str, list[int]] = {"step": [], "rank": [], "start_ns": []}

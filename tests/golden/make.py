@@ -21,7 +21,7 @@ from collector.protocol import packets as p
 from collector.protocol.shm.drain import Drain
 from collector.protocol.shm.layout import MEMORY_VERSION
 from collector.store import layout
-from collector.store.schema import SCHEMAS
+from collector.store.arrow_schemas import SCHEMAS
 from tests.sample_run import fill
 from tests.support import REPOSITORY, Service, eventually
 

@@ -13,9 +13,9 @@ import collector.nodes
 from collector.cli.main import commands
 from collector.client.launch import Launch
 from collector.service.embedding.server import Events
-from collector.store.schema import schema_of
+from collector.store.arrow_schemas import schema_of
 from collector.vocabulary.clients import Counts
-from collector.vocabulary.tables import TABLES
+from collector.vocabulary.stored_tables import TABLES
 from tests.support import REPOSITORY
 
 LIST = Path(__file__).with_name("surface.txt")

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from collector.analysis.compare.timing import MIN_STEPS, Change, Timing
-from collector.analysis.data.cells import TEXT, duration, from_rows
+from collector.analysis.data.cells import TEXT, from_rows
 from collector.analysis.text import table_lines
 from collector.text.printable import printable
+from collector.text.units import duration
 
 SHOWN = 12
 _NOTABLE_DRIFT_PERCENT = 5

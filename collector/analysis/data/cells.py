@@ -54,11 +54,3 @@ def texts_at(texts: pa.Array, rows: NDArray[Any]) -> pa.ChunkedArray:
     return pa.chunked_array(
         [texts.take(rows[at : at + piece]) for at in range(0, len(rows), piece)], TEXT
     )
-
-
-def duration(nanoseconds: float) -> str:
-    for unit, size in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):
-        if abs(nanoseconds) >= size:
-            value = nanoseconds / size
-            return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f} {unit}"
-    return f"{nanoseconds:.0f} ns"

@@ -18,11 +18,11 @@ from collector.analysis.data.columns import Columns, Mask, joined, numbers, only
 from collector.analysis.data.labels import Labels
 from collector.capture.values import Intervals
 from collector.errors import InputError
+from collector.store.arrow_schemas import SCHEMAS
 from collector.store.reader import RunFolder
-from collector.store.schema import SCHEMAS
 from collector.vocabulary.clients import ClientRecord
 from collector.vocabulary.kinds import DEVICE_KINDS, NONE
-from collector.vocabulary.tables import TABLES
+from collector.vocabulary.stored_tables import TABLES
 
 T = TypeVar("T")
 

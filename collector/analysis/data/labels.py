@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from collector.analysis.data.columns import Mask, numbers
-from collector.store.schema import SCHEMAS
+from collector.store.arrow_schemas import SCHEMAS
 
 UNKNOWN = "<unknown>"  # the name of a span whose label was lost with a damaged file
 

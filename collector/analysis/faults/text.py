@@ -6,8 +6,8 @@ import os
 import re
 from collections.abc import Iterator
 
-from collector.analysis.data.cells import duration
 from collector.analysis.faults.reports import Report
+from collector.text.units import duration
 
 SHOWN_FRAMES = 8
 MAX_TRACEBACK_LINES = 40

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from collector.analysis.data.cells import duration
 from collector.analysis.findings.evidence import Evidence
 from collector.analysis.findings.registry import (
     NOTABLE_SHARE,
@@ -14,6 +13,7 @@ from collector.analysis.findings.registry import (
 )
 from collector.analysis.timing import step_time
 from collector.analysis.timing.steps import across_ranks, warm_up
+from collector.text.units import duration
 
 _HOST_WAITS = {
     step_time.DATA: ("waits for input", "More loader workers, or cheaper loading, would help."),

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from collector.analysis.data.cells import duration
 from collector.analysis.findings.evidence import Evidence
 from collector.analysis.findings.registry import (
     NOTABLE_SHARE,
@@ -11,6 +10,7 @@ from collector.analysis.findings.registry import (
     rule,
 )
 from collector.analysis.timing import step_time
+from collector.text.units import duration
 
 IDLE_SHARE = 0.2
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from collector.analysis.data.cells import duration
 from collector.analysis.findings.evidence import Evidence
 from collector.analysis.findings.registry import (
     WARNING,
@@ -12,6 +11,7 @@ from collector.analysis.findings.registry import (
     rule,
 )
 from collector.analysis.memory.series import memory_lines
+from collector.text.units import duration
 
 GROWTH_BYTES, GROWTH_SHARE = 32 << 20, 0.05
 

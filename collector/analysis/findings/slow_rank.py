@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from collector.analysis.data.cells import duration
 from collector.analysis.findings.evidence import Evidence
 from collector.analysis.findings.registry import (
     NOTABLE_SHARE,
@@ -13,6 +12,7 @@ from collector.analysis.findings.registry import (
     rule,
 )
 from collector.analysis.timing import step_time
+from collector.text.units import duration
 
 
 @rule(order=50)

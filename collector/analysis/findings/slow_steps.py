@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from collector.analysis.data.cells import duration
 from collector.analysis.findings.evidence import Evidence
 from collector.analysis.findings.registry import (
     WARNING,
@@ -13,6 +12,7 @@ from collector.analysis.findings.registry import (
 )
 from collector.analysis.timing import step_time
 from collector.analysis.timing.steps import across_ranks, warm_up
+from collector.text.units import duration
 
 OUTLIER_RATIO, OUTLIER_SPREADS = 2.0, 6
 MIN_STEPS = 8

@@ -6,9 +6,10 @@ import json
 import numpy as np
 import pyarrow as pa
 
-from collector.analysis.data.cells import INSTANT, INTEGER, REAL, TEXT, duration, from_rows, instant
+from collector.analysis.data.cells import INSTANT, INTEGER, REAL, TEXT, from_rows, instant
 from collector.analysis.data.columns import Columns, grouped, joined, numbers, pick
 from collector.analysis.tables.registry import Inputs, Needs, assembler
+from collector.text.units import duration
 from collector.vocabulary.kinds import KINDS, NONE
 
 ROWS = 100

@@ -48,7 +48,7 @@ class Instrument:
         self._recorder.on_change.append(listener)
 
     def add_row(self, table: str, **row: object) -> None:
-        """For a table of `vocabulary/tables.py` that is sent as rows. Times are monotonic."""
+        """For a table of `vocabulary/stored_tables.py`. Times are on the monotonic clock."""
         self._recorder.add_row(table, **row)
 
     def add_rows(self, table: str, **columns: list[Any]) -> None:

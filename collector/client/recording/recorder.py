@@ -25,7 +25,7 @@ from collector.client.recording.open_span import OpenSpan, Scope, pack_open, roo
 from collector.client.recording.steps import Steps
 from collector.client.recording.writer import BLOCK_WITHOUT_SERVICE_S, OnFull, Writer
 from collector.client.shared_memory import SharedMemory
-from collector.client.transport.link import Link
+from collector.client.transport.reconnecting_link import Link
 from collector.errors import InputError, ServiceError, suggest
 from collector.protocol import codec
 from collector.protocol.packets import (

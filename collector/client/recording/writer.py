@@ -16,7 +16,7 @@ import msgpack
 from collector.client.process.warn import warn_once
 from collector.client.recording.open_span import OpenSpan, pack_record
 from collector.client.shared_memory import PYTHON_LANE, SharedMemory, private_memory
-from collector.client.transport.link import Link
+from collector.client.transport.reconnecting_link import Link
 from collector.protocol import codec
 from collector.protocol.packets import Label, Labels
 from collector.protocol.shm.layout import (

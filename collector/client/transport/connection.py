@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 from collector.client.process.descriptors import file_identity
 from collector.client.process.interrupts import let_through
 from collector.client.transport.clock import readable
-from collector.client.transport.dialing import GREETING_TIMEOUT_S, dial, receive_some
+from collector.client.transport.sockets import GREETING_TIMEOUT_S, dial, receive_some
 from collector.errors import BusyError, ProtocolError, RefusedError, ServiceError
 from collector.protocol import codec
 from collector.protocol.packets import (

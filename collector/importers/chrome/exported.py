@@ -17,7 +17,7 @@ from collector.importers.text.json_events import Event, EventReader
 from collector.importers.trace import Numbering, Trace
 from collector.vocabulary.kinds import KINDS, NONE, UNFINISHED
 from collector.vocabulary.labels import Meaning
-from collector.vocabulary.tables import OPTIONAL_SPAN_COLUMNS, ROW_TABLES
+from collector.vocabulary.stored_tables import OPTIONAL_SPAN_COLUMNS, ROW_TABLES
 from collector.vocabulary.warnings import with_kind
 
 DAMAGED = "an event that is not as it was exported was skipped"

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from collector.importers.trace import Trace
 from collector.vocabulary.kinds import NONE
 
 # Old traces round starts and durations to microseconds apart, so a child can stick out by one.
@@ -48,3 +49,11 @@ def step_at(
     latest = np.searchsorted(start[order], times, side="right") - 1
     inside = (latest >= 0) & (times <= end[order][latest])
     return np.where(inside, number[order][latest], NONE)
+
+
+def nest(trace: Trace) -> None:
+    """Gives the host's spans their parents and self times, by their threads and their times."""
+    spans = trace.spans
+    track = np.where(spans["device"] == NONE, np.maximum(spans["thread"], 0), NONE)
+    spans["parent"] = parents(track, spans["start_ns"], spans["start_ns"] + spans["duration_ns"])
+    spans["self_ns"] = self_times(spans["duration_ns"], spans["parent"])

@@ -40,7 +40,7 @@ from collector.service.pipeline.subscribers import SpanSource
 from collector.service.pipeline.transaction import Transaction
 from collector.vocabulary.clients import ClientRecord
 from collector.vocabulary.dtypes import DTYPES
-from collector.vocabulary.tables import ROW_TABLES
+from collector.vocabulary.stored_tables import ROW_TABLES
 from collector.vocabulary.warnings import Loss, with_kind
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import attrs
 
 from collector.protocol.packets import Labels, Rows
-from collector.store.schema import SCHEMAS
+from collector.store.arrow_schemas import SCHEMAS
 from collector.vocabulary.kinds import KINDS
-from collector.vocabulary.tables import ROW_TABLES
+from collector.vocabulary.stored_tables import ROW_TABLES
 from collector.vocabulary.warnings import Loss
 
 REMEDY = "Upgrade the service."

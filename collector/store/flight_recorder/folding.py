@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from collector.store.arrow_schemas import SCHEMAS, conform
 from collector.store.flight_recorder import histogram
-from collector.store.schema import SCHEMAS, conform
 
 MEMORY_POINTS = 1000  # of each series
 

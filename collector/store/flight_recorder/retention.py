@@ -14,10 +14,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from collector.store import layout, seal
+from collector.store.arrow_schemas import SCHEMAS, conform
 from collector.store.flight_recorder import folding
 from collector.store.flight_recorder.history import History
-from collector.store.schema import SCHEMAS, conform
-from collector.vocabulary.tables import ALARM_TABLES, KEPT_TABLES
+from collector.vocabulary.stored_tables import ALARM_TABLES, KEPT_TABLES
 
 SLOWEST_STEPS = 5
 FIRST_ALARMS = LAST_ALARMS = 4

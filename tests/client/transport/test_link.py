@@ -9,7 +9,7 @@ import pytest
 from collector.client.process.stacks import Stacks
 from collector.client.recording.writer import Writer
 from collector.client.shared_memory import SharedMemory
-from collector.client.transport import link as links
+from collector.client.transport import reconnecting_link as links
 from collector.client.transport.clock import Clock
 from collector.client.transport.connection import Connection
 from collector.errors import NoServiceError, ServiceError

@@ -1,4 +1,4 @@
-"""The Arrow schemas of the tables that `vocabulary/tables.py` declares."""
+"""The Arrow schemas of the tables that `vocabulary/stored_tables.py` declares."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import pyarrow as pa
 
 from collector.vocabulary.clients import ClientRecord
-from collector.vocabulary.tables import TABLES
+from collector.vocabulary.stored_tables import TABLES
 
 TABLE_NAME = re.compile(r"[a-z][a-z0-9_]{0,63}")
 
