@@ -5,15 +5,15 @@ INSTALLED := pyproject.toml collector/client/_compiled_span.c
 # The install compiles no bytecode, and the tests start hundreds of interpreters.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test lint observer bench soak fuzz
+.PHONY: demo check test lint observer gpu-check torch-versions bench soak fuzz
 
 demo: .venv/.product
 	$(BIN)/collector run -o runs/demo-$$$$ -- $(BIN)/python examples/numpy_job.py && \
 	$(BIN)/collector report runs/demo-$$$$ -o runs/demo.html
 
 # The tests that start a torch job, a browser or a compiler, and the longest of the others.
-NEEDS_TOOLS := frameworks native report test_package.py test_docs.py promises \
-	handlers/test_faults.py handlers/test_true_faults.py handlers/test_fused.py
+NEEDS_TOOLS := frameworks gpu native report test_package.py test_docs.py promises \
+	handlers/test_faults.py handlers/test_true_faults.py handlers/test_fused.py handlers/test_stuck_ranks.py
 LONG := soak analysis/test_cluster.py cli/test_many_hosts.py service/transport \
 	service/test_operations.py service/test_strain.py analysis/test_timing.py store/test_retention.py
 
@@ -34,6 +34,22 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# With the machine's own Python and torch, as a GPU's host may have no network. Install collector first.
+gpu-check:
+	$(PYTHON) -m tests.gpu $(or $(DEVICE),cuda)
+
+# Each version gets an environment of its own, of several gigabytes.
+VERSIONS ?= 2.6.0 2.11.0 2.14.1
+torch-versions: $(addprefix torch-,$(VERSIONS))
+
+torch-%: | $(BIN)/python
+	$(PYTHON) -m venv .venv/torch-$*
+	.venv/torch-$*/bin/python -m pip install --quiet --no-compile --editable . torch==$* \
+	hypothesis pytest pytest-timeout
+	.venv/torch-$*/bin/pytest tests/frameworks/pytorch/test_operators.py \
+	tests/frameworks/pytorch/test_structure.py tests/frameworks/pytorch/test_device_windows.py \
+	tests/frameworks/pytorch/test_observers.py
 
 bench: .venv/.bench .venv/.hta
 	$(BIN)/python -m tests.benchmarks $(ONLY)

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Raw
 
 from collector.vocabulary.labels import Meaning
+from collector.vocabulary.names import FULL_QUEUE
 
 _KINDS = {
     "cpu_op": "op",
@@ -69,6 +70,8 @@ def is_own_category(category: str | None) -> bool:
 def meaning(category: str, name: str) -> Meaning | None:
     """None for an event that is not work."""
     category = category.strip().lower()
+    if name == FULL_QUEUE:
+        return Meaning(name, "api")
     if category in _NOT_WORK:
         return None
     kind = _KINDS.get(category, "range")

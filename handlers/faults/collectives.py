@@ -1,18 +1,19 @@
-"""Compares ranks' collectives by group and sequence number, to say whom the others wait for."""
+"""Keeps what one rank has asked of its process groups, and how much of that has finished."""
 
 import collections
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import attrs
+import msgspec
 import numpy as np
 
 from collector.nodes import Attributes, Context, Spans
 
 KEPT = 256  # of each group
 MAX_GROUPS = 1024
-_SAME_SIZE = ("allreduce", "broadcast")  # in the others, ranks may rightly differ
+MAX_PEERS = 4096
 
 
 class Collective(NamedTuple):
@@ -25,12 +26,47 @@ class Collective(NamedTuple):
         return f"{self.name} of {self.size_bytes:,} bytes" if self.size_bytes else self.name
 
 
+class Message(NamedTuple):
+    """The latest send to one peer, or the latest receive from it. They are numbered from 1."""
+
+    number: int = 0
+    size_bytes: int = 0
+
+
+@attrs.frozen
+class Progress:
+    """How far a rank has got in one group, by torch's flight recorder."""
+
+    enqueued: int
+    finished: int
+    next: str = ""  # the name of the first that has not finished
+
+
+@attrs.define
+class Ledger:
+    """One rank's part in its groups. All is by the group's name, and a peer is a rank in it."""
+
+    groups: dict[str, dict[int, Collective]] = attrs.Factory(dict)  # the latest, by number
+    sizes: dict[str, int] = attrs.Factory(dict)
+    own_places: dict[str, int] = attrs.Factory(dict)  # its rank, where it has sent or received
+    sent: dict[tuple[str, int], Message] = attrs.Factory(dict)
+    received: dict[tuple[str, int], Message] = attrs.Factory(dict)  # or asked for
+    progress: dict[str, Progress] = attrs.Factory(dict)  # only while its groups stand still
+    is_whole: bool = True  # every call was recorded
+    waits_for_its_device: bool = False
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.sizes or self.progress)
+
+
 class Collectives:
-    """One client's latest collectives. A span and its attributes arrive in either order."""
+    """Fills one client's `Ledger`. A span and its attributes arrive in either order."""
 
     def __init__(self, context: Context) -> None:
-        self.groups: dict[str, dict[int, Collective]] = {}
-        self.sizes: dict[str, int] = {}
+        self.ledger = Ledger()
+        self.latest_ns = 0  # when it last enqueued anything
+        self._now_ns = context.client.now_ns
         self._labels = context.labels
         self._is_collective = context.labels.derive(
             lambda label: label.kind == "communication" or label.name.startswith("c10d::"), bool
@@ -44,28 +80,43 @@ class Collectives:
             spans.column("id")[rows].tolist(), spans.label[rows].tolist(), strict=True
         ):
             label = self._labels[number]
-            self._names[span] = (
-                (label.op_type or label.name).rpartition(":")[2].replace("_", "").lower()
-            )
+            self._names[span] = plain_name(label.op_type or label.name)
             self._join(span)
 
     def add_attributes(self, attributes: Attributes) -> None:
         for span, text in zip(attributes.spans, attributes.values, strict=True):
-            if '"seq"' in text:
+            if '"seq"' in text or '"message"' in text:
                 with contextlib.suppress(
                     ValueError, TypeError, KeyError, OverflowError, RecursionError
                 ):
-                    found = json.loads(text)
-                    group = str(found["group"])[:200]
-                    self._places[span] = group, int(found["seq"]), int(found.get("size_bytes", 0))
-                    if len(self.sizes) < MAX_GROUPS:
-                        self.sizes[group] = int(found.get("group_size", 0))
-                    self._join(span)
+                    self._add_call(span, json.loads(text))
+
+    def add_progress(self, text: str) -> None:
+        with contextlib.suppress(msgspec.DecodeError, RecursionError):
+            self.ledger.progress = msgspec.json.decode(text, type=dict[str, Progress])
+
+    def _add_call(self, span: int, found: dict[str, Any]) -> None:
+        ledger, group = self.ledger, str(found["group"])[:200]
+        if group not in ledger.sizes and len(ledger.sizes) >= MAX_GROUPS:
+            return
+        ledger.sizes[group] = int(found.get("group_size", 0))
+        size_bytes = int(found.get("size_bytes", 0))
+        self.latest_ns = self._now_ns()
+        if "seq" in found:
+            self._places[span] = group, int(found["seq"]), size_bytes
+            self._join(span)
+            return
+        ledger.own_places[group] = int(found["group_rank"])
+        messages, peer = (ledger.sent, "to") if "to" in found else (ledger.received, "from")
+        key = group, int(found[peer])
+        if key in messages or len(messages) < MAX_PEERS:
+            message = Message(int(found["message"]), size_bytes)
+            messages[key] = max(messages.get(key, Message()), message)
 
     def _join(self, span: int) -> None:
-        if span in self._names and span in self._places and self._places[span][0] in self.sizes:
+        if span in self._names and span in self._places:
             group, seq, size_bytes = self._places.pop(span)
-            known = self.groups.setdefault(group, {})
+            known = self.ledger.groups.setdefault(group, {})
             known.setdefault(seq, Collective(self._names.pop(span), size_bytes))
             if len(known) > KEPT:
                 del known[next(iter(known))]
@@ -74,54 +125,6 @@ class Collectives:
                 waiting.popitem(last=False)
 
 
-def disagreements(by_rank: Mapping[int, Collectives]) -> Iterator[dict[str, object]]:
-    """By rank. For each group, the first collective in which its ranks differ."""
-    for group in sorted({group for each in by_rank.values() for group in each.groups}):
-        sent = {
-            rank: each.groups[group]
-            for rank, each in sorted(by_rank.items())
-            if group in each.groups
-        }
-        if max(each.sizes.get(group, 0) for each in by_rank.values()) >= len(by_rank):
-            sent = {rank: sent.get(rank, {}) for rank in sorted(by_rank)}  # it has them all
-        if found := _mismatch(sent) or _lag(sent):
-            seq, ranks, text = found
-            yield {"group": group, "seq": seq, "ranks": ranks, "text": f"In group {group}, {text}."}
-
-
-def _mismatch(sent: dict[int, dict[int, Collective]]) -> tuple[int, list[int], str] | None:
-    for seq in sorted({seq for each in sent.values() for seq in each}):
-        kinds = collections.defaultdict(list)
-        for rank, each in sent.items():
-            if (own := each.get(seq)) is not None:
-                kinds[own if own.name in _SAME_SIZE else Collective(own.name, 0)].append(rank)
-        if len(kinds) > 1:
-            ordered = sorted(kinds.items(), key=lambda each: -len(each[1]))
-            told = ", and ".join(f"{_ranks(ranks)} sent {kind}" for kind, ranks in ordered)
-            return (
-                seq,
-                [rank for _, ranks in ordered[1:] for rank in ranks],
-                f"collective {seq} differs: {told}",
-            )
-    return None
-
-
-def _lag(sent: dict[int, dict[int, Collective]]) -> tuple[int, list[int], str] | None:
-    last = {rank: max(each, default=0) for rank, each in sent.items()}
-    behind = [rank for rank in last if last[rank] == min(last.values())]
-    if not (ahead := [rank for rank in last if rank not in behind]):
-        return None
-    seq = min(each for each in sent[ahead[0]] if each > last[behind[0]])
-    waits = (
-        f"{_ranks(ahead)} wait{'s' * (len(ahead) == 1)} in collective {seq}, {sent[ahead[0]][seq]}"
-    )
-    return (
-        seq,
-        behind,
-        f"{waits}, and {_ranks(behind)} {'is' if len(behind) == 1 else 'are'} behind",
-    )
-
-
-def _ranks(ranks: list[int]) -> str:
-    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"
+def plain_name(name: str) -> str:
+    """`c10d::allreduce_` and `nccl:all_reduce` are both `allreduce`."""
+    return name.rpartition(":")[2].replace("_", "").lower()

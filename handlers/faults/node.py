@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,17 +30,20 @@ from collector.nodes import (
     Spans,
     Totals,
 )
-from collector.vocabulary.names import ROLE, STARTED_BY
+from collector.vocabulary.names import ACCELERATOR, COLLECTIVES, OWN_WAIT, ROLE, STARTED_BY
 
-from . import collectives, fused_kernels, stack_text, symbols
+from . import collectives, device_errors, fused_kernels, stack_text, symbols
+from .disagreements import disagreements
 from .hangs import Stall, Watch
-from .recent_work import RecentWork
+from .recent_work import Described, RecentWork
 from .source_lines import source_lines
 
 MAX_LAYOUT_PARTS = 200_000  # nodes and tasks, of one client
 MAX_REPORTS = 1000  # of one client
 SYMBOLS_TIMEOUT_S = 8.0
 SOURCES_TIMEOUT_S = 2.0
+STUCK_NS = 10**9  # a rank that ends so long after its last collective may have been stuck in it
+_GAVE_UP_WAITING = re.compile(r"(?i)(gloo|nccl|collective|DistBackend).*(timed out|timeout)", re.S)
 
 
 class _Client:
@@ -51,6 +55,7 @@ class _Client:
         self.layouts: dict[str, Layout] = {}
         self.role: str | None = None  # if it serves another process, as a data worker does
         self.is_in_a_pool = False
+        self.has_a_device = False
         self.has_raised = False
         self.reports = 0
         self.watch = Watch(context)
@@ -85,9 +90,7 @@ class Faults(Node):
     max_exception_records: int = attrs.field(default=16, validator=attrs.validators.ge(0))
     _clients: dict[Context, _Client] = attrs.field(factory=dict, init=False)
     # A rank that has died is still the one that the others wait for.
-    _left: dict[RunContext, dict[int, collectives.Collectives]] = attrs.field(
-        factory=dict, init=False
-    )
+    _left: dict[RunContext, dict[int, collectives.Ledger]] = attrs.field(factory=dict, init=False)
 
     async def run_closed(self, run: RunContext) -> None:
         self._left.pop(run, None)
@@ -97,11 +100,12 @@ class Faults(Node):
 
     async def client_closed(self, context: Context) -> None:
         client = self._clients.pop(context)
-        if client.collectives.groups:
-            self._left.setdefault(context.run, {})[context.client.rank] = client.collectives
+        if not (ledger := client.collectives.ledger).is_empty:
+            self._left.setdefault(context.run, {})[context.client.rank] = ledger
 
     async def handle(self, packet: Packet, context: Context) -> Packet:
         client = self._clients[context]
+        client.collectives.ledger.is_whole &= _sees_every_call(client, context)
         if isinstance(packet, Spans):
             client.collectives.add_spans(packet)
             if client.recent.add_spans(packet):
@@ -113,9 +117,15 @@ class Faults(Node):
         elif isinstance(packet, Snapshot):
             await self._look_for_hang(packet, client, context)
         elif isinstance(packet, Raised):
-            _report_exception(packet, client, context)
+            is_a_timeout = _GAVE_UP_WAITING.search(packet.text[:2000])
+            _report_exception(packet, client, context, self._compare(context, is_a_timeout))
         elif isinstance(packet, Ended):
-            await _report_end(packet, client, context)
+            # NCCL's watchdog aborts a rank whose collective takes too long.
+            was_stuck = context.client.now_ns() - client.collectives.latest_ns > STUCK_NS
+            is_aborted = packet.status == -signal.SIGABRT
+            is_aborted |= stack_text.fatal_signal(packet.stacks) == "SIGABRT"
+            compared = self._compare(context, is_aborted and was_stuck)
+            await _report_end(packet, client, context, compared)
         elif isinstance(packet, Layout):
             client.layouts[packet.name] = packet
             while (
@@ -163,17 +173,17 @@ class Faults(Node):
             recent.note_steps(snapshot.open_spans)
             watch.add_open_spans(snapshot.open_spans)
             open_spans = recent.describe(snapshot.open_spans)
+        ledger = client.collectives.ledger
+        ledger.waits_for_its_device = client.has_a_device and _is_in_a_wait(open_spans, watch)
         has_unchosen_steps = options.steps is not None and client.unsent.spans_filtered > 0
-        has_loop = recent.has_steps or has_unchosen_steps or bool(client.collectives.groups)
+        has_loop = recent.has_steps or has_unchosen_steps or not ledger.is_empty
         watch.add_workers(self._pool_workers(context))
         stall = watch.stall(open_spans, options.hang_timeout, has_loop)
         if stall is None or client.hang is not None:
             return
         details = recent.summary(open_spans) | _about(stall)
         details["after_step"] = recent.step_before(open_spans)
-        details["collectives"] = list(
-            collectives.disagreements(self._collectives_by_rank(context.run))
-        )
+        details |= self._compare(context, True)
         stacks = [*stack_text.stacks(watch.stacks), *self._busy_workers(context)]
         details |= await _with_sources(stacks, context)
         if snapshot.age_s > max(options.hang_timeout / 2, 1):
@@ -186,14 +196,18 @@ class Faults(Node):
         cause = f"no progress for {stall.seconds:.1f} s"
         _report(client, context, "hang", cause, details, recent.step)
 
-    def _collectives_by_rank(self, run: RunContext) -> dict[int, collectives.Collectives]:
-        """By rank. Of a rank's several processes, the one that has collectives."""
-        by_rank = dict(self._left.get(run, {}))
+    def _compare(self, context: Context, is_wanted: object) -> dict[str, Any]:
+        """The part of a report that says which ranks the others wait for."""
+        if not is_wanted:
+            return {}
+        by_rank = dict(self._left.get(context.run, {}))
         for other, each in self._clients.items():
-            is_known = other.client.rank in by_rank and not each.collectives.groups
-            if other.run is run and not is_known:
-                by_rank[other.client.rank] = each.collectives
-        return by_rank
+            ledger = each.collectives.ledger
+            # Of a rank's several processes, the one that has collectives.
+            is_known = other.client.rank in by_rank and ledger.is_empty
+            if other.run is context.run and not is_known:
+                by_rank[other.client.rank] = ledger
+        return {"collectives": disagreements(by_rank)}
 
     def _pool_workers(self, context: Context) -> Iterator[Watch]:
         """Those that this process may have started. A data loader's are not among them."""
@@ -219,6 +233,25 @@ def _take_rows(rows: Rows, client: _Client) -> None:
         for name, value in facts:
             client.role = str(value)[:80] if name == ROLE else client.role
             client.is_in_a_pool |= name == STARTED_BY
+            client.has_a_device |= name == ACCELERATOR
+            if name == COLLECTIVES:
+                client.collectives.add_progress(str(value))
+
+
+def _sees_every_call(client: _Client, context: Context) -> bool:
+    options, unsent = context.capture, client.unsent
+    is_narrowed = options.paused or options.steps is not None or options.selects_launches
+    is_lacking = unsent.spans_dropped or unsent.spans_filtered or unsent.attributes_dropped
+    return options.has_rank(context.client.rank) and not (is_narrowed or is_lacking)
+
+
+def _is_in_a_wait(open_spans: list[Described], watch: Watch) -> bool:
+    """For a process that has a device. There an operator only launches, unless it has to wait."""
+    latest = sorted(open_spans, key=lambda span: span["start_ns"])[-1:]
+    if any(span["name"].startswith((OWN_WAIT, "aten::")) for span in latest):
+        return True
+    stacks = stack_text.stacks(watch.stacks)
+    return any(each["frames"][-1].endswith(" in synchronize") for each in stacks)
 
 
 def _about(stall: Stall) -> dict[str, Any]:
@@ -251,15 +284,19 @@ def _look_for_recovery(client: _Client, context: Context) -> None:
         _report(client, context, "recovered", cause, {"hang": number}, client.recent.step)
 
 
-def _report_exception(raised: Raised, client: _Client, context: Context) -> None:
+def _report_exception(
+    raised: Raised, client: _Client, context: Context, more: dict[str, Any]
+) -> None:
     recent, client.has_raised = client.recent, True
     details = recent.summary(recent.lineage(raised.span)) | {"traceback": raised.traceback}
     if raised.step < 0 and raised.span < 0 and recent.has_steps:
         details["after_step"] = recent.step
-    _report(client, context, "exception", raised.text, details, raised.step)
+    if device_errors.is_asynchronous(raised.text):
+        details |= device_errors.suspects(recent.spans())
+    _report(client, context, "exception", raised.text, details | more, raised.step)
 
 
-async def _report_end(end: Ended, client: _Client, context: Context) -> None:
+async def _report_end(end: Ended, client: _Client, context: Context, more: dict[str, Any]) -> None:
     cause = "SIGTERM" if stack_text.was_terminated(end.stacks) else None
     cause = stack_text.fatal_signal(end.stacks) or cause
     if end.status is not None and end.status < 0:
@@ -287,7 +324,7 @@ async def _report_end(end: Ended, client: _Client, context: Context) -> None:
         details |= await _with_sources(stack_text.stacks(end.stacks), context)
     if not is_here:
         details |= {"lost": True, "note": "Its connection ended: this is what it last told."}
-    _report(client, context, "crash", cause or "cause unknown", details, recent.step)
+    _report(client, context, "crash", cause or "cause unknown", details | more, recent.step)
 
 
 def _report(

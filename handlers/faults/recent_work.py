@@ -93,9 +93,12 @@ class RecentWork:
             "memory": list(self.memory.values()),
         }
 
+    def spans(self) -> list[Described]:
+        return [span for batch in self._recent for span in self.describe(batch)]
+
     def lineage(self, span_id: int) -> list[Described]:
         """A recent span and those around it."""
-        by_id = {span["id"]: span for batch in self._recent for span in self.describe(batch)}
+        by_id = {span["id"]: span for span in self.spans()}
         found = []
         while span_id >= 0 and (span := by_id.pop(span_id, None)) is not None:
             found.append(span)

@@ -1,11 +1,9 @@
 import os
 import signal
 import subprocess
-import types
 
 import pytest
 import trio
-from collector.handlers.faults import collectives
 
 import collector
 from collector.analysis.faults.reports import fault_reports
@@ -184,13 +182,3 @@ def test_the_rank_that_stalls_before_an_all_reduce_is_named():
         "rank 0 waits in collective 3, allreduce of 16 bytes, and rank 1 is behind"
         in cli("faults", "r", status=1).stdout
     )
-
-
-def test_a_rank_that_sent_another_collective_is_named_at_the_first_difference():
-    def ledger(*sizes):
-        sent = {seq: collectives.Collective("allreduce", size) for seq, size in enumerate(sizes, 1)}
-        return types.SimpleNamespace(groups={"0": sent}, sizes={"0": 3})
-
-    [found] = collectives.disagreements({0: ledger(4, 8, 4), 1: ledger(4, 4), 2: ledger(4, 8, 4)})
-    assert (found["seq"], found["ranks"]) == (2, [1])
-    assert list(collectives.disagreements({0: ledger(4), 1: ledger(4), 2: ledger(4)})) == []

@@ -4,10 +4,24 @@ import numpy as np
 
 from collector.analysis.data.columns import numbers
 from collector.analysis.data.dataset import Dataset
-from collector.vocabulary.names import ACCELERATOR
+from collector.vocabulary.names import ACCELERATOR, LOST_KERNELS
+from collector.vocabulary.warnings import Loss
 
 
 def caveats(dataset: Dataset) -> list[str]:
+    return [*_sampling(dataset), *_lost_kernels(dataset)]
+
+
+def _lost_kernels(dataset: Dataset) -> list[str]:
+    facts = dataset.table("facts").to_pylist()
+    counts = [str(fact["value"]) for fact in facts if fact["name"] == LOST_KERNELS]
+    if not (lost := sum(int(each[:18]) for each in counts if each.isdecimal())):
+        return []
+    text = f"{lost:,} launches have no kernel in Kineto's record."
+    return [Loss(f"{text} Their steps are left out of the device's busy and idle time.")]
+
+
+def _sampling(dataset: Dataset) -> list[str]:
     facts, windows = dataset.table("facts"), dataset.table("windows")
     if not dataset.has_device_tasks:
         if ACCELERATOR not in facts["name"].to_pylist():

@@ -55,7 +55,9 @@ def detail_lines(report: Report) -> Iterator[str]:
         yield f"Open on thread {thread['thread']}:"
         for depth, span in enumerate(thread["spans"]):
             yield f"{'  ' * min(depth + 1, 12)}{_span(span)}"
-    if operators := report.get("last_operators"):
+    if report.get("launched"):
+        yield from _launched_lines(report)
+    elif operators := report.get("last_operators"):
         yield "Last operators to finish, the latest last:"
         yield from (f"  {_span(span)}" for span in operators)
     if memory := report.get("memory"):
@@ -75,6 +77,19 @@ def detail_lines(report: Report) -> Iterator[str]:
         )
         yield f"Exception dump, whole in --format json: {names}"
     yield from filter(None, [report.get("note")])
+
+
+def _launched_lines(report: Report) -> Iterator[str]:
+    if report["launched_since_a_wait"]:
+        yield "Launched since the last wait for the device that was seen, the latest last:"
+    else:
+        yield "Launched of late, the latest last. No wait for the device was seen before them:"
+    if report["launched_before"]:
+        yield f"  {report['launched_before']:,} other operators, and then"
+    for each in report["launched"]:
+        shapes = f" [{each['shapes']}]" if each["shapes"] else ""
+        times = f", {each['count']:,} times" if each["count"] > 1 else ""
+        yield f"  {each['name']}{shapes}{times}"
 
 
 def _traceback_end(text: str) -> list[str]:

@@ -23,6 +23,9 @@ def slow_steps(run: Evidence) -> Iterator[Finding]:
     found, lengths = across_ranks(run.steps)
     skipped = warm_up(found, lengths)
     found, lengths = found[skipped:], lengths[skipped:]
+    for each in run.times:  # a step in which we opened or closed a window is slow through us
+        is_left_alone = ~np.isin(found, each.steps[each.spent_ns[step_time.SAMPLING] > 0])
+        found, lengths = found[is_left_alone], lengths[is_left_alone]
     if len(found) < MIN_STEPS:
         return
     low, median, high = np.quantile(lengths, [0.25, 0.5, 0.75])

@@ -58,7 +58,10 @@ def step_breakdown(data: Inputs) -> pa.Table:
         else:
             continue  # a process with no steps beside those that have them, such as a data worker
         for number, times in _measure(unions[place], step, low, high):
-            if within(chosen, np.array([number]))[0]:
+            is_known = (
+                times[0] > 0 or not on_device
+            )  # a window that has lost kernels covers no time
+            if is_known and within(chosen, np.array([number]))[0]:
                 rows.append((rank, device_name(device), None if number == NONE else number, *times))
     return from_rows(
         {"Rank": INTEGER, "Device_id": TEXT, "Step": INTEGER} | dict.fromkeys(_TIMES, REAL), rows

@@ -18,11 +18,23 @@ COMPILATION = "compilation"
 GARBAGE = "garbage collection"
 DATA = "waiting for data"
 DEVICE = "waiting for the device"
+SAMPLING = "sampling kernels, by collector"
 OPERATORS = "operators"
 COMMUNICATION = "communication"
+_OWN_WAIT = "our own wait for the device"
 _BLOCKED = "blocked in a collective"
 # Where several apply at once, on any of the process's threads, the first one takes the time.
-ACTIVITIES = (COMPILATION, GARBAGE, DATA, DEVICE, _BLOCKED, OPERATORS, COMMUNICATION)
+ACTIVITIES = (
+    COMPILATION,
+    GARBAGE,
+    _OWN_WAIT,
+    SAMPLING,
+    DATA,
+    DEVICE,
+    _BLOCKED,
+    OPERATORS,
+    COMMUNICATION,
+)
 
 
 @attrs.frozen
@@ -74,6 +86,7 @@ def _step_times(dataset: Dataset) -> list[StepTime]:
             covered = so_far.within(low, high) if union.extent else before
             spent[name] = covered - before
         spent[COMMUNICATION] += spent.pop(_BLOCKED)
+        spent[DEVICE] += spent.pop(_OWN_WAIT)  # the job would have had to wait later
         spent[outside] = high - low - covered
         found.append(StepTime(dataset.clients[client].rank, step, high - low, spent))
     return found
@@ -115,7 +128,9 @@ def _activities(dataset: Dataset) -> np.ndarray:
         COMPILATION: labels.matching(rf"^{re.escape(names.COMPILATION)}$|\(dynamo_timed\)$"),
         GARBAGE: labels.is_in("name", names.GARBAGE_COLLECTION, "Python GC"),
         DATA: labels.matching(rf"^(enumerate\(DataLoader\)|{re.escape(names.LOADER_START)})"),
-        DEVICE: labels.matching(waits),
+        _OWN_WAIT: labels.is_in("name", names.OWN_WAIT),
+        SAMPLING: labels.is_in("name", names.OWN_SAMPLING),
+        DEVICE: labels.matching(waits) | labels.is_in("name", names.FULL_QUEUE),
         _BLOCKED: labels.matching("^_?c10d"),
         OPERATORS: labels.is_kind("op", "api"),
         COMMUNICATION: labels.is_kind("communication"),

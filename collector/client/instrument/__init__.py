@@ -7,11 +7,12 @@ code needs that runs on a job's threads: see the rules in `client/process/interr
 from collector.client.instrument.instrument import Instrument, current_instrument
 from collector.client.instrument.native_lane import NativeLane
 from collector.client.instrument.spans import span_classes_in_python
-from collector.client.process.callbacks import callback
+from collector.client.process.callbacks import call_soon, callback
 from collector.client.process.interrupts import (
     Block,
     always_starts,
     complete,
+    give_to_the_job,
     ignoring,
     let_through,
 )
@@ -29,9 +30,11 @@ __all__ = [
     "OpenSpan",
     "Scope",
     "always_starts",
+    "call_soon",
     "callback",
     "complete",
     "current_instrument",
+    "give_to_the_job",
     "ignoring",
     "is_ours",
     "let_through",

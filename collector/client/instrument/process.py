@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 
 from collector.client.process import identity
+from collector.client.recording import faults
 from collector.client.recording.recorder import Recorder
 from collector.vocabulary.names import ROLE
 
@@ -18,6 +19,15 @@ class Process:
     def is_helper(self) -> bool:
         """Whether it serves another process, and so never ends the job or a capture."""
         return self._recorder.is_helper
+
+    @property
+    def is_dying(self) -> bool:
+        """Whether it is at its exit, because of an exception that nothing caught."""
+        return faults.uncaught() is not None
+
+    def report(self, error: BaseException) -> None:
+        """Makes a fault of an error of the job's that the framework has met in its place."""
+        faults.report_met(self._recorder, error)
 
     def become_helper(self, role: str) -> None:
         self._recorder.become_helper()

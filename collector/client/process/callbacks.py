@@ -40,6 +40,18 @@ class _Scheduler:
     )
 
 
+class _Waiting:
+    """The functions that wait for the main thread. A test of this object's truth calls one."""
+
+    def __init__(self) -> None:
+        self.functions: list[Callable[[], object]] = []
+
+    def __bool__(self) -> bool:
+        self.functions.pop(0)()
+        return False
+
+
+_waiting = _Waiting()
 _postponed = _Postponed()
 _scheduler = _Scheduler()
 
@@ -61,3 +73,9 @@ def callback(function: Callable[..., Any], *, repeats: bool = True) -> Callable[
                 _scheduler[_postponed]
 
     return guarded
+
+
+def call_soon(function: Callable[[], object]) -> None:
+    """Has the main thread call `function` in the next Python code that it runs, as for a signal."""
+    _waiting.functions.append(function)
+    _scheduler[_waiting]

@@ -20,11 +20,12 @@ import opcode
 import signal
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _RESUME = opcode.opmap["RESUME"]
+_JOBS_OWN = "_collector_lets_through"
 _AFTER_YIELD_FROM = 2  # the argument with which RESUME does not look for signals
 
 
@@ -77,7 +78,7 @@ class Block:
 
 def is_interruption(error: BaseException) -> bool:
     """Whether an exception that we caught is the job's own, and no failure of ours."""
-    if not isinstance(error, Exception):
+    if not isinstance(error, Exception) or getattr(error, _JOBS_OWN, False):
         return True
     entry = error.__traceback__
     while entry is not None and (entry := entry.tb_next) is not None:
@@ -90,6 +91,12 @@ def let_through(error: BaseException) -> None:
     """Raises `error` again if it is an interruption."""
     if is_interruption(error):
         raise error
+
+
+def give_to_the_job(error: Exception) -> NoReturn:
+    """Raises an error of the job's that our code has met, so that it passes as an interruption."""
+    setattr(error, _JOBS_OWN, True)
+    raise error
 
 
 class ignoring(contextlib.suppress):

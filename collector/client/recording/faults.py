@@ -9,11 +9,12 @@ from typing import Any
 import msgspec
 
 from collector.client.process.interrupts import let_through
-from collector.client.recording.exceptions import report_text
+from collector.client.recording.exceptions import is_ours, report_text
 from collector.client.recording.recorder import Recorder
 from collector.errors import InputError
 from collector.protocol import codec
 from collector.protocol.packets import Fault, Layout, Raised
+from collector.vocabulary.kinds import NONE
 
 _STARTERS = {("multiprocessing.process", "_bootstrap"), ("torch.multiprocessing.spawn", "_wrap")}
 
@@ -48,10 +49,20 @@ def watch_worker(report: Callable[[Exception], None]) -> None:
 
 
 def report_exception(recorder: Recorder, error: BaseException) -> None:
-    text = "".join(traceback.format_exception_only(error)).strip()[:4096]
     span, step = recorder.origins.of(error) or (recorder.failed_operator(error), recorder.step)
-    whole = report_text(error)[-65_536:]
-    recorder.send(Raised(text=text, traceback=whole, span=span, step=step))
+    _send(recorder, error, report_text(error), span, step)
+
+
+def report_met(recorder: Recorder, error: BaseException) -> None:
+    """For an error that our own code has met. Its traceback is the job's stack at this moment."""
+    stack = [each for each in traceback.extract_stack() if not is_ours(each.filename)]
+    lines = [*traceback.format_list(stack), *traceback.format_exception_only(error)]
+    _send(recorder, error, "".join(lines), NONE, recorder.step)
+
+
+def _send(recorder: Recorder, error: BaseException, whole: str, span: int, step: int) -> None:
+    text = "".join(traceback.format_exception_only(error)).strip()[:4096]
+    recorder.send(Raised(text=text, traceback=whole[-65_536:], span=span, step=step))
 
 
 def send_checked(

@@ -45,15 +45,15 @@ class MemorySampler:
         self._on_sample()
         found = accelerator_in_use()
         if found is not None and self._accelerator is None:
-            self._accelerator = found[0]
-            instrument.add_fact(ACCELERATOR, found[0])
+            self._accelerator = found.name
+            instrument.add_fact(ACCELERATOR, found.name)
         if not instrument.is_recording:
             return
         samples: list[tuple[int | None, str, int]] = []
         with contextlib.suppress(OSError), open("/proc/self/statm", "rb") as file:
             samples.append((None, "process", int(file.read().split()[1]) * mmap.PAGESIZE))
         # The allocator's own books. Asking the driver would make a context on every device.
-        if found is not None and hasattr(module := found[1], "memory_reserved"):
+        if found is not None and hasattr(module := found.module, "memory_reserved"):
             for device in range(module.device_count()):
                 if reserved := module.memory_reserved(device):
                     samples.append((device, "process", reserved))

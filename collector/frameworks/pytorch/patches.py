@@ -6,6 +6,7 @@ tracker they only pass calls through.
 
 import functools
 import gc
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,8 @@ from collector.client.instrument import (
     span_classes_in_python,
 )
 from collector.frameworks.boot._collector_imports import when_imported
+from collector.frameworks.pytorch.device.accelerator import backend_modules
+from collector.frameworks.pytorch.device.graphs import graph_classes
 from collector.frameworks.pytorch.hooks import Exits, outside_graphs, safely, untraced, wrapped
 from collector.frameworks.pytorch.structure import module_spans
 from collector.frameworks.pytorch.tracker import Tracker
@@ -42,7 +45,7 @@ def _hook(owner: object, name: str, hook: Callable[..., object], arguments: int 
 
 @functools.cache
 def install() -> None:
-    for patch in (_modules, _optimizers, _waits, _ranks, _profilers, _own_spans):
+    for patch in (_modules, _optimizers, _waits, _ranks, _profilers, _devices, _own_spans):
         safely(patch)
 
 
@@ -105,6 +108,14 @@ def _waits() -> None:
 
     gc.callbacks.append(untraced(callback(on_collection)))
     when_imported("torch._dynamo.callback", lambda module: safely(_time_compilation, module))
+    when_imported("torch._dynamo.eval_frame", lambda module: safely(_expect_compilation, module))
+
+
+def _expect_compilation(module: Any) -> None:
+    def make_way(tracker: Tracker, _: Exits) -> None:
+        tracker.observer.make_way_for_the_compiler()
+
+    _hook(module.OptimizeContext, "__init__", make_way)
 
 
 def _time_compilation(module: Any) -> None:
@@ -119,6 +130,7 @@ def _time_compilation(module: Any) -> None:
     def start(*arguments: Any) -> None:
         try:
             if tracker is not None:
+                safely(tracker.windows.pass_over)
                 safely(tracker.begin, COMPILATION)
             on_start(*arguments)
         except BaseException:
@@ -162,6 +174,26 @@ def _profilers() -> None:
     _hook(profiler, "_prepare_profiler", step_aside)
     _hook(profiler, "_run_on_profiler_start", step_aside)  # also for emit_nvtx and emit_itt
     _hook(profiler, "_disable_profiler", come_back)
+
+
+def _devices() -> None:
+    def watch_graphs(backend: Any) -> None:
+        for cls in graph_classes(backend):
+            _hook(cls, "capture_begin", Tracker.begin_capture, 1)
+            _hook(cls, "capture_end", Tracker.end_capture, 1)
+
+    def register(_: Tracker, exits: Exits, name: str, backend: Any) -> None:
+        exits.append(lambda: watch_graphs(backend))
+
+    def before_fork() -> None:
+        """A child would inherit a running Kineto, which it could neither read nor stop."""
+        if tracker is not None:
+            safely(tracker.windows.pass_over)
+
+    os.register_at_fork(before=callback(before_fork))
+    _hook(torch, "_register_device_module", register, 2)
+    for backend in filter(None, (*backend_modules().values(), torch.__dict__.get("accelerator"))):
+        watch_graphs(backend)
 
 
 def _own_spans() -> None:

@@ -6,11 +6,15 @@ from collections.abc import Iterable
 from time import monotonic_ns
 from typing import Any
 
+import torch
+
 from collector.client.instrument import (
     Instrument,
     OpenSpan,
 )
+from collector.frameworks.pytorch.device import graphs
 from collector.frameworks.pytorch.device.windows import DeviceWindows
+from collector.frameworks.pytorch.flight_recorder import FlightRecorder
 from collector.frameworks.pytorch.hooks import Exits, safely
 from collector.frameworks.pytorch.memory_sampler import MemorySampler
 from collector.frameworks.pytorch.numerics.tensor_checker import TensorChecker
@@ -50,10 +54,11 @@ class Tracker:
         self.instrument = instrument
         self.observer = observer
         self.steps = StepFinder(instrument, optimizers)
-        self.windows = DeviceWindows(instrument)
+        self.windows = DeviceWindows(instrument, observer)
         self._marks: collections.deque[tuple[int, int, str]] = collections.deque()
         self._marks_lock = threading.Lock()
-        self._memory = MemorySampler(instrument, self._send_marks)
+        self._flight_recorder = FlightRecorder(instrument)
+        self._memory = MemorySampler(instrument, self._with_each_sample)
         self._thread = _Thread()
         self._forward_step = NONE
         self.checker = observer.listener = TensorChecker(instrument, observer)
@@ -110,6 +115,27 @@ class Tracker:
             safely(self.checker.before_backward, roots)
         exits.append(lambda: self._mark("backward_end"))
         self._range(exits, BACKWARD)
+        if (
+            torch._C._current_graph_task_id() == -1
+        ):  # else it is inside another, as for a checkpoint
+            exits.append(self.observer.leave_backward)
+            self.observer.enter_backward()
+
+    def begin_capture(self, exits: Exits, graph: object) -> None:
+        """Of a graph of kernels. Until it ends, nothing may wait for the device or read from it."""
+        self.windows.pass_over()
+        if self.checker.is_on:
+            self.checker.say_graphs_are_unseen()
+        exits.append(lambda: None if exits.error is None else self._end_capture(graph))
+        graphs.begin_capture(graph)
+        self.observer.update()
+
+    def end_capture(self, exits: Exits, graph: object) -> None:
+        exits.append(lambda: self._end_capture(graph))
+
+    def _end_capture(self, graph: object) -> None:
+        graphs.end_capture(graph)
+        self.observer.update()
 
     def batch(self, exits: Exits) -> None:
         if self.checker.is_on:
@@ -178,8 +204,12 @@ class Tracker:
         if step != NONE and self.instrument.is_recording:
             self._marks.append((monotonic_ns(), step, name))
 
+    def _with_each_sample(self) -> None:
+        self._send_marks()
+        safely(self._flight_recorder.look)
+
     def _send_marks(self) -> None:
-        """With each memory sample: a packet for each mark would add half a percent to a step."""
+        """Many at once: a packet for each mark would add half a percent to a step."""
         with self._marks_lock:
             marks = [self._marks.popleft() for _ in range(len(self._marks))]
         if marks:

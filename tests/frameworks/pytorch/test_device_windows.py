@@ -1,4 +1,4 @@
-"""The mechanism runs on the CPU here. A real GPU trace stands in for Kineto's device events."""
+"""Windows in a job with no device. `tests/gpu/` has those on one."""
 
 import gzip
 import json
@@ -10,6 +10,7 @@ import torch
 import collector
 from collector.client.instrument import Instrument
 from collector.frameworks.pytorch.device import kineto_events, windows
+from collector.frameworks.pytorch.device.accelerator import Accelerator
 from tests.support import cli, names, rows
 
 
@@ -26,12 +27,12 @@ class AsKernel:
 
 @pytest.fixture
 def kernels(monkeypatch):
-    real = kineto_events.device_tasks
+    real = kineto_events.read_events
 
     def with_kernels(events, *rest):
         return real([*events, *(AsKernel(e) for e in events if e.name() == "aten::addmm")], *rest)
 
-    monkeypatch.setattr(kineto_events, "device_tasks", with_kernels)
+    monkeypatch.setattr(kineto_events, "read_events", with_kernels)
 
 
 def train(steps, each=lambda step: None):
@@ -58,14 +59,12 @@ def test_kernels_land_in_their_step_on_the_jobs_clock_under_the_rule(kernels, ca
 
 
 def test_an_accelerator_is_sampled_and_outputs_state_the_coverage(kernels, monkeypatch):
-    monkeypatch.setattr(windows, "accelerator_in_use", lambda: (None, None))
-    monkeypatch.setattr(windows, "ALLOWANCE_NS", 0)
-    monkeypatch.setattr(windows, "COST_SHARE", 1e-9)
+    monkeypatch.setattr(windows, "accelerator_in_use", lambda: Accelerator(None, None))
     with collector.profile() as profile:
-        train(5)
-    assert len(rows(profile.run, "windows")) == 1
+        train(4)
+    assert [window["step"] for window in rows(profile.run, "windows")] == [2]
     said = cli("summary", profile.path, "--table", "op_statistic").stderr
-    assert "sampled in 1 of 5 steps" in said and "unknown, not idle" in said
+    assert "sampled in 1 of 4 steps" in said and "unknown, not idle" in said
 
 
 def test_without_steps_windows_follow_the_outermost_module(kernels, monkeypatch):
@@ -93,7 +92,7 @@ def test_an_accelerator_with_no_kernels_collected_is_said_to_give_launch_times(m
     module = types.SimpleNamespace(is_initialized=lambda: True)
     monkeypatch.setattr(torch, "npu", module, raising=False)
     with collector.profile() as profile:
-        train(1)
+        train(2)
     said = " ".join(profile.run.warnings)
     assert "Ascend's kernels cannot be collected" in said and "launch times" in said
 
@@ -116,6 +115,7 @@ def test_a_real_traces_events_give_the_tasks_that_its_import_gives(data, record)
             "duration_ns": round(raw["dur"] * 1000),
             "device_index": arguments.get("device"),
             "device_resource_id": arguments.get("stream"),
+            "start_thread_id": 1,
             "shapes": [],
             "dtypes": [],
         }
@@ -124,7 +124,8 @@ def test_a_real_traces_events_give_the_tasks_that_its_import_gives(data, record)
     def work(client):
         events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
         events = [event(each) for each in events if each["ph"] == "X"]
-        Instrument(client._recorder).spans.add(*kineto_events.device_tasks(events, 0, 0))
+        seen = kineto_events.read_events(events, 0, lambda *_: None)
+        Instrument(client._recorder).spans.add(*seen.tasks)
 
     def tasks(run):
         keys = ("kind", "name", "op_type", "duration_ns", "stream")
@@ -132,14 +133,3 @@ def test_a_real_traces_events_give_the_tasks_that_its_import_gives(data, record)
 
     cli("import", path, "-o", "imported")
     assert tasks(record(work)) == tasks(collector.open_run("imported"))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_on_a_gpu_each_step_has_its_kernels():
-    model = torch.nn.Linear(64, 64).cuda()
-    with collector.profile(steps="0-2") as profile:
-        for _ in range(3):
-            with collector.step():
-                model(torch.ones(8, 64, device="cuda"))
-    tasks = [span for span in rows(profile.run) if span["origin"] == "aten::addmm"]
-    assert {task["step"] for task in tasks} == {0, 1, 2}

@@ -63,3 +63,22 @@ def test_both_observers_agree(options, tmp_path):
     for what, expected in native.items():
         assert fallback[what] == expected, what
     assert native["spans"] and (native["nan"] or native["dumps"])
+
+
+def test_the_python_hook_never_turns_the_compiler_off():
+    job = script("""
+        import torch
+        runs = []
+        def backend(graph, _):
+            return lambda *inputs: runs.append(1) or graph(*inputs)
+        torch.ones(2).neg()
+        compiled = torch.compile(lambda x: x.sin() + 1, backend=backend)
+        for _ in range(3): compiled(torch.ones(2))
+        assert len(runs) == 3, runs
+    """)
+    without = os.environ | {"CXX": "/absent", "COLLECTOR_CACHE": "cache"}
+    cli("run", "-o", "r", *job, env=without)
+    run = collector.open_run("r")
+    names = [span["name"] for span in rows(run)]
+    says_so = "once torch.compile is used" in " ".join(run.warnings)
+    assert "aten::neg" in names and says_so == ("aten::sin" not in names)

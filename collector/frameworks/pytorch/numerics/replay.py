@@ -17,8 +17,8 @@ def random_state() -> Tensors:
         "random.torch": torch.get_rng_state(),
         "random.python": np.array(random.getstate()[1], np.uint32),
     }
-    if (found := accelerator_in_use()) is not None and hasattr(found[1], "get_rng_state"):
-        state[f"random.{found[0]}"] = found[1].get_rng_state()
+    if (found := accelerator_in_use()) is not None and hasattr(found.module, "get_rng_state"):
+        state[f"random.{found.name}"] = found.module.get_rng_state()
     if "numpy.random" in sys.modules:
         _, keys, position, *_ = np.random.get_state()
         state["random.numpy"] = np.append(keys, position).astype(np.uint32)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from collector.client.instrument import Instrument
+from collector.frameworks.pytorch.device import graphs
 from collector.frameworks.pytorch.hooks import Exits, safely, untraced
 from collector.frameworks.pytorch.numerics import replay
 from collector.frameworks.pytorch.numerics.nan_search import DATA, MADE, NanSearch, bad_in
@@ -39,7 +40,7 @@ class TensorChecker:
         self._search = NanSearch(instrument)
         self._parameter_names: dict[int, str] = {}
         self._models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._has_loader = False
+        self._has_loader = self._has_met_a_capture = False
         self._said_level = ""
         instrument.steps.on_begin(lambda: safely(self._begin_step) if self.is_on else None)
 
@@ -47,6 +48,8 @@ class TensorChecker:
     def is_on(self) -> bool:
         instrument = self._instrument
         if instrument.options.dump is None and not instrument.options.find_nan:
+            return False
+        if graphs.is_any_capturing():
             return False
         is_asked = instrument.options.dump is not None or self._searches
         return is_asked and not instrument.process.is_helper and instrument.is_recording
@@ -76,6 +79,14 @@ class TensorChecker:
         if wants and options.kernel_name:
             wants |= calls.VIEWS
         return wants
+
+    def say_graphs_are_unseen(self) -> None:
+        if not self._has_met_a_capture:
+            self._has_met_a_capture = True
+            self._instrument.note(
+                "the job captured a graph of kernels. No values were dumped or checked during "
+                "that, nor inside its replays."
+            )
 
     def _unseen(self) -> Unseen:
         """For every block that looks at tensors, and so may end the search."""
@@ -239,14 +250,20 @@ class TensorChecker:
                 self._search.evidence = replay.random_state()
 
     def enter_graph(self, exits: Exits, inputs: list[Any]) -> None:
-        """A compiled graph is one call. It may reuse its inputs' memory, so they are copied."""
+        """A compiled graph is one call. It may reuse its inputs' memory, so they are copied.
+
+        The inputs themselves are not held: a replayed graph needs them to die when they first did.
+        """
         options = self._instrument.options
         if options.level != "op":
             return
         location = self.locations.here()
         with self._unseen():
             given = tensors_in(list(inputs))
-            call = Call(COMPILED, copies(given), originals=given)
+            call = Call(COMPILED, copies(given))
+            for key, copy in call.inputs.items():
+                if (origin := self._search.origin_of(given[key])) is not None:
+                    self._search.trace(copy, origin)
         depth = self._observer.graph_depth()
         depth_before = depth.value
 

@@ -12,11 +12,12 @@ from collector.client.instrument import (
     OpenSpan,
     always_starts,
     complete,
-    ignoring,
+    warn_once,
 )
 from collector.frameworks.pytorch.hooks import safely, untraced
 from collector.frameworks.pytorch.operators import calls
 from collector.frameworks.pytorch.operators.calls import Call, Listener, copies, tensors_in
+from collector.frameworks.pytorch.operators.collectives import Collectives
 from collector.frameworks.pytorch.operators.observer import Observer
 from collector.vocabulary.labels import Meaning
 from collector.vocabulary.torch_operators import OVERWRITING
@@ -47,13 +48,17 @@ class FallbackObserver(Observer):
     def __init__(self, instrument: Instrument) -> None:
         super().__init__(instrument)
         self._has_shed_shapes = False
+        self._is_blind = False  # it has left the operators, for the sake of torch.compile
         self._in_graph = ctypes.c_int32()
         self._unrecorded = 0
         self._mode = _Mode()
+        self._collectives = Collectives()
         self.ranges: list[tuple[object, OpenSpan]] = []  # that are open, by torch's handle
 
     def resume(self) -> None:
         FallbackObserver.active = self
+        if self._is_blind:
+            return
         if not any(isinstance(mode, _Mode) for mode in _modes()):  # a fork inherits its parent's
             self._mode.__enter__()
 
@@ -61,6 +66,19 @@ class FallbackObserver(Observer):
         FallbackObserver.active = None
         if _modes()[-1:] == [self._mode]:
             self._mode.__exit__(None, None, None)
+
+    def make_way_for_the_compiler(self) -> None:
+        if hasattr(TorchDispatchMode, "ignore_compile_internals") or self._is_blind:
+            return
+        self._is_blind = True
+        if _modes() and isinstance(_modes()[-1], _Mode):
+            _modes()[-1].__exit__(None, None, None)
+        text = (
+            f"no operators are recorded once torch.compile is used: on torch {torch.__version__} "
+            "the Python hook would turn it off. Install a C++ compiler, or torch 2.8 or later."
+        )
+        self.instrument.note(text)
+        warn_once("compile", text)
 
     @property
     def has_shed_shapes(self) -> bool:
@@ -85,7 +103,7 @@ class FallbackObserver(Observer):
         self._has_shed_shapes |= instrument.spans.label_count >= MAX_SHAPED_LABELS
         described = () if self._has_shed_shapes else _all_arguments(operator, arguments, options)
         shapes, dtypes = _describe(described)
-        attributes = _collective(name, arguments) if name.startswith("c10d::") else None
+        attributes = self._collectives.describe(name, arguments)
         span = instrument.spans.new()
         try:
             instrument.spans.begin(
@@ -232,21 +250,3 @@ def _describe(arguments: tuple[Any, ...]) -> tuple[str, str]:
         shapes.append(shape)
         dtypes.append(dtype)
     return ";".join(shapes) if any(shapes) else "", ";".join(dtypes) if any(dtypes) else ""
-
-
-def _size_bytes(value: Any) -> int:
-    if isinstance(value, list):
-        return sum(map(_size_bytes, value))
-    return value.numel() * value.element_size() if _is_plain(value) else 0
-
-
-def _collective(name: str, arguments: tuple[Any, ...]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    with ignoring(StopIteration, RuntimeError, AttributeError):
-        boxed = next(each for each in arguments if isinstance(each, torch.ScriptObject))
-        group = torch.distributed.ProcessGroup.unbox(boxed)
-        size_bytes = 0 if "barrier" in name else max(map(_size_bytes, arguments))
-        found = {"group": group.group_name, "group_size": group.size(), "size_bytes": size_bytes}
-        if "send" not in name and "recv" not in name:
-            found["seq"] = group._get_sequence_number_for_group() + 1
-    return found

@@ -51,6 +51,11 @@ _SIGNATURES: dict[str, list[Any]] = {  # the result, and then the arguments
     "forget_module": [None, c_void_p, c_void_p],
     "set_in_module": [None, c_void_p, c_bool],
     "failed_operator": [c_int64, c_void_p],
+    "log_operators": [None, c_void_p, c_bool],
+    "count_logged": [c_int64, c_void_p],
+    "logged_span": [c_int64, c_void_p, c_int64, c_char_p, c_int64, c_int64],
+    "enter_backward": [None, c_void_p],
+    "leave_backward": [None, c_void_p],
     "is_clean": [c_bool, c_void_p],
     "new_id": [c_int64, c_void_p],
     "outermost_ns": [c_int64, c_void_p],
@@ -129,8 +134,7 @@ class NativeObserver(Observer):
         return _SharedRule(options, pointer)
 
     def enclosing(self) -> tuple[int, Scope] | None:
-        packed = self._library.enclosing(self._sink)  # the id plus one, above three bits of scope
-        return None if packed < 0 else ((packed >> 3) - 1, _SCOPES[packed & 7])
+        return _unpacked(self._library.enclosing(self._sink))
 
     def push(self, token: int, kept_id: int | None, scope: Scope) -> int:
         bits = _IN_RANGE if scope.in_range else 0
@@ -142,6 +146,25 @@ class NativeObserver(Observer):
     def pop(self, token: int, duration_ns: int) -> int:
         child_ns: int = self._library.pop(self._sink, token, duration_ns)
         return child_ns
+
+    def log_operators(self, is_on: bool) -> None:
+        self._library.log_operators(self._sink, is_on)
+
+    def count_logged(self) -> int:
+        return int(self._library.count_logged(self._sink))
+
+    def logged_span(
+        self, thread: int, name: str, number: int, count: int
+    ) -> tuple[int, bool] | None:
+        text = name.encode(errors="replace")
+        span = _unpacked(self._library.logged_span(self._sink, thread, text, number, count))
+        return span and (span[0], span[1].in_range)
+
+    def enter_backward(self) -> None:
+        self._library.enter_backward(self._sink)
+
+    def leave_backward(self) -> None:
+        self._library.leave_backward(self._sink)
 
     def name_module(self, module: object, path: str) -> None:
         texts = (each.encode(errors="backslashreplace") for each in (path, type(module).__name__))
@@ -180,6 +203,11 @@ class NativeObserver(Observer):
     @property
     def has_shed_shapes(self) -> bool:
         return bool(self._library.has_shed_shapes(self._sink))
+
+
+def _unpacked(span: int) -> tuple[int, Scope] | None:
+    """The C++ code gives a span as its id plus one, above three bits of its scope."""
+    return None if span < 0 else ((span >> 3) - 1, _SCOPES[span & 7])
 
 
 @functools.lru_cache(maxsize=16)

@@ -79,6 +79,27 @@ class Observer(abc.ABC):
     def update(self) -> None:  # noqa: B027
         """Takes note that what the listener wants has changed."""
 
+    def make_way_for_the_compiler(self) -> None:  # noqa: B027
+        """The job has asked for `torch.compile`, which must work as it does without us."""
+
+    def log_operators(self, is_on: bool) -> None:  # noqa: B027
+        """While it is on, the span of each operator that Kineto sees is noted."""
+
+    def count_logged(self) -> int:
+        return 0
+
+    def logged_span(
+        self, thread: int, name: str, number: int, count: int
+    ) -> tuple[int, bool] | None:
+        """A `SpanFinder` of `device/kineto_events.py`, for the operators that were logged."""
+        return None
+
+    def enter_backward(self) -> None:  # noqa: B027
+        """Until `leave_backward`, what autograd's own threads run is inside this thread's span."""
+
+    def leave_backward(self) -> None:  # noqa: B027
+        """It may be called again."""
+
     def name_module(self, module: object, path: str) -> None:  # noqa: B027
         """From now on `begin_module` may record it, inside another module."""
 

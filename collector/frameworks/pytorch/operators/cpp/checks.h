@@ -1,8 +1,9 @@
 // Hands operators' tensors to Python: each chosen call for a dump, and for the search for a NaN
-// only those whose outputs are not finite. collector/frameworks/pytorch/operators/calls.py is the other half.
+// only those whose outputs are not finite. ../calls.py is the other half.
 #pragma once
 
 #include <ATen/core/function_schema.h>
+#include <torch/csrc/api/include/torch/version.h>
 
 #include <cmath>
 #include <exception>
@@ -22,6 +23,17 @@ struct Entry {
     double scalar;
     const at::Tensor* tensor;
 };
+
+// `overload_name` came with torch 2.7. Before that, a copy of both names is all there is.
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 7
+inline const char* overload_of(const at::RecordFunction& function) {
+    thread_local std::string text;
+    const auto name = function.operator_name();
+    return (text = name ? name->overload_name : "").c_str();
+}
+#else
+inline const char* overload_of(const at::RecordFunction& function) { return function.overload_name(); }
+#endif
 
 // Our own work on a thread, which is neither recorded nor checked.
 struct Busy {
@@ -45,8 +57,8 @@ class Check final : public at::ObserverContext {
             python.note_forward(function.name(), function.seqNr());
         }
         const Schema& schema = schema_of(function, thread);
-        const Frame* const frame = thread.stack.innermost(nullptr);
-        const bool is_captured = !sink.rule.load(relaxed) || (frame && frame->scope & kCaptured);
+        const OpenSpan* const innermost = thread.stack.innermost(nullptr);
+        const bool is_captured = !sink.rule.load(relaxed) || (innermost && innermost->scope & kCaptured);
         // Only the outermost: those inside it work on memory that is not yet initialized.
         uint32_t reasons = wants & ~thread.checking & (kNotFinite | (is_captured ? kDumps : 0u));
         if (schema.is_collective) reasons = wants & kCollectives;
@@ -83,7 +95,7 @@ class Check final : public at::ObserverContext {
   private:
     static const Schema& schema_of(const at::RecordFunction& function, Thread& thread) {
         const std::string_view name = function.name();
-        const uint64_t key = hash_text(hash_text(0, name.data()), function.overload_name());
+        const uint64_t key = hash_text(hash_text(0, name.data()), overload_of(function));
         const auto [place, is_new] = thread.schemas.try_emplace(key);
         Schema& schema = place->second;
         if (const auto found = is_new ? function.operator_schema() : std::nullopt) {

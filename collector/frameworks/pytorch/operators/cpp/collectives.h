@@ -1,4 +1,4 @@
-// A collective's size, group and sequence number.
+// A collective's size, group and sequence number. For a send or a receive, its peer and its number.
 //
 // They are known at the `c10d::` operator that enqueues it. The backend's own span, such as
 // `gloo:all_reduce`, may start later on another thread, and is matched to it by its tensors.
@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <map>
 #include <mutex>
 #include <vector>
 
@@ -26,7 +27,7 @@ class Collectives {
         for (const auto& input : inputs) {
             // The larger side, as an all-gather's output is, is what has to arrive.
             size_bytes = std::max(size_bytes, gather(input, pending.tensors));
-            if (pending.json.empty()) pending.json = describe_group(name, input);
+            if (pending.json.empty()) pending.json = describe_group(name, input, inputs);
         }
         if (pending.json.empty()) return "";
         if (std::strstr(name, "barrier")) size_bytes = 0, pending.tensors.clear();
@@ -72,8 +73,34 @@ class Collectives {
         return size_bytes;
     }
 
-    static std::string describe_group([[maybe_unused]] const char* name,
-                                      [[maybe_unused]] const c10::IValue& input) {
+    // What has been seen of one process group.
+    struct Group {
+        int64_t last_count = 0;  // the backend's, at the latest call
+        int64_t messages_counted = 0;
+        bool last_was_a_message = false;
+        std::map<std::string, int64_t> messages;  // by direction and peer
+    };
+
+    // Gloo counts sends and receives among its collectives, and NCCL does not. Only collectives are
+    // numbered alike on all ranks, so a message that has moved the count is taken off again.
+    static int64_t next_collective(Group& group, int64_t count, bool is_a_message) {
+        if (group.last_was_a_message && count == group.last_count + 1) group.messages_counted++;
+        if (count < group.last_count) group = {};  // a new group of the same name
+        group.last_count = count, group.last_was_a_message = is_a_message;
+        return count - group.messages_counted + 1;
+    }
+
+    // A send's or a receive's third input is its peer. A receive from anyone has -1.
+    static std::string describe_message(Group& group, const char* name, Inputs inputs, int rank) {
+        const bool has_peer = !std::strstr(name, "any_source") && inputs.size() > 2 && inputs[2].isInt();
+        const std::string peer = (std::strstr(name, "send") ? ", \"to\": " : ", \"from\": ") +
+                                 std::to_string(has_peer ? inputs[2].toInt() : -1);
+        return ", \"group_rank\": " + std::to_string(rank) + peer +
+               ", \"message\": " + std::to_string(++group.messages[peer]);
+    }
+
+    std::string describe_group([[maybe_unused]] const char* name, [[maybe_unused]] const c10::IValue& input,
+                               [[maybe_unused]] Inputs inputs) {
         std::string json;
 #ifdef COLLECTOR_DISTRIBUTED
         if (!input.isCustomClass()) return json;
@@ -83,8 +110,12 @@ class Collectives {
             std::replace_if(
                 text.begin(), text.end(), [](char c) { return c < ' ' || c == '"' || c == '\\'; }, '_');
             json = "{\"group\": \"" + text + "\", \"group_size\": " + std::to_string(group->getSize());
-            if (!std::strstr(name, "send") && !std::strstr(name, "recv"))
-                json += ", \"seq\": " + std::to_string(group->getSequenceNumberForGroup() + 1);
+            const bool is_a_message = std::strstr(name, "send") || std::strstr(name, "recv");
+            const std::lock_guard lock(mutex_);
+            Group& seen = groups_[text];
+            if (is_a_message) json += describe_message(seen, name, inputs, group->getRank());
+            const int64_t seq = next_collective(seen, group->getSequenceNumberForGroup(), is_a_message);
+            if (!is_a_message) json += ", \"seq\": " + std::to_string(seq);
         } catch (const std::exception&) {  // another class, or a backend that does not count
         }
 #endif
@@ -93,6 +124,7 @@ class Collectives {
 
     std::mutex mutex_;
     std::deque<Pending> pending_;
+    std::map<std::string, Group> groups_;
 };
 
 }  // namespace collector

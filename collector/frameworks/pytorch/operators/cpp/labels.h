@@ -12,13 +12,14 @@
 
 namespace collector {
 
-// As bits, which collector/frameworks/pytorch/operators/native.py repeats.
+// As bits, which ../native.py repeats.
 enum Kind : uint32_t { kOperator = 1, kRange = 2, kCommunication = 4, kModule = 8 };
 
 struct Label {
     uint32_t id;
     Kind kind;
     bool enqueues;  // it is the operator that starts a collective
+    bool runs_node = false;  // autograd's own, around one node of a backward pass
 };
 
 class Labels {
@@ -41,7 +42,7 @@ class Labels {
         const char* collective = collective_in(name);
         const bool is_range = function.scope() == at::RecordScope::USER_SCOPE;
         Label label{overflow_, collective ? kCommunication : is_range ? kRange : kOperator,
-                    name.substr(0, 6) == "c10d::"};
+                    name.substr(0, 6) == "c10d::", name.substr(0, 18) == "autograd::engine::"};
         if (known_.size() >= kMaxLabels) return label;
         const char* kind = collective ? "communication" : is_range ? "range" : "op";
         label.id = add(function.name(), kind, collective ? collective : "", inputs);

@@ -1,5 +1,5 @@
 // A RecordFunction observer that writes every operator straight into the client's ring.
-// collector/frameworks/pytorch/operators/build.py compiles it against the job's own torch, and native.py drives it.
+// ../build.py compiles it against the job's own torch, and native.py drives it.
 #include <pthread.h>
 
 #include "checks.h"
@@ -12,9 +12,18 @@ _object* THPVariable_Wrap(const at::TensorBase&);
 namespace collector {
 namespace {
 
+// A span for Python, which `_unpacked` in native.py reads.
+int64_t packed(int64_t id, uint32_t scope) { return (id + 1) << 3 | scope; }
+
+// Kineto also sees the operators of our own checks, so they must be counted too.
+void log_own(const at::RecordFunction& function) {
+    OperatorLog& log = own_thread->sink->log;
+    if (log.is_wanted()) log.add(function.name(), -1);
+}
+
 // Torch calls these two for every operator and range, on any thread, with or without the GIL.
 std::unique_ptr<at::ObserverContext> start(const at::RecordFunction& function) {
-    if (own_thread && own_thread->busy) return nullptr;
+    if (own_thread && own_thread->busy) return log_own(function), nullptr;
     std::unique_ptr<Span> span = Span::make(function.scope() != at::RecordScope::USER_SCOPE);
     if (!span) return nullptr;
     Sink& sink = *span->sink;
@@ -22,6 +31,8 @@ std::unique_ptr<at::ObserverContext> start(const at::RecordFunction& function) {
     Rule* const rule = sink.rule.load(std::memory_order_acquire);
     const Known known = look_up(sink, thread, function, rule);
     span->open(thread, known, rule, !function.isAsync());
+    if (function.scope() != at::RecordScope::USER_SCOPE && sink.log.is_wanted())
+        sink.log.add(function.name(), packed(span->record.id, span->scope));
     if (known.label.enqueues || known.label.kind == kCommunication) {
         const std::string json = known.label.enqueues
                                      ? sink.collectives.enqueue(function.name(), function.inputs())
@@ -179,10 +190,10 @@ bool collector_decide(Rule* rule, bool wanted) { return rule->decide(wanted); }
 
 bool collector_finish(Rule* rule) { return rule->finish(); }
 
-// The innermost span if it is native, as (id + 1) << 3 | scope, else -1.
+// The innermost span if it is native, else -1.
 int64_t collector_enclosing(Sink* sink) {
-    const Frame* frame = this_thread(sink).stack.innermost(current_task());
-    return frame && !frame->is_python ? (frame->id + 1) << 3 | frame->scope : -1;
+    const OpenSpan* innermost = this_thread(sink).stack.innermost(current_task());
+    return innermost && !innermost->is_python ? packed(innermost->id, innermost->scope) : -1;
 }
 
 int64_t collector_push(Sink* sink, int64_t token, bool is_kept, int64_t ancestor, uint32_t scope) {
@@ -217,6 +228,27 @@ void collector_forget_module(Sink* sink, void* module) { sink->modules.erase(mod
 void collector_set_in_module(Sink* sink, bool is_inside) { this_thread(sink).in_module = is_inside; }
 
 int64_t collector_failed_operator(Sink* sink) { return this_thread(sink).failed_id; }
+
+void collector_log_operators(Sink* sink, bool is_on) { sink->log.set(is_on); }
+
+int64_t collector_count_logged(Sink* sink) { return sink->log.count; }
+
+int64_t collector_logged_span(Sink* sink, int64_t thread, const char* name, int64_t number,
+                              int64_t calls) {
+    return sink->log.find(thread, name, number, calls);
+}
+
+void collector_enter_backward(Sink* sink) {
+    Thread& thread = this_thread(sink);
+    if (const OpenSpan* innermost = thread.stack.innermost(current_task()))
+        sink->backward.enter(&thread, {innermost->id, innermost->scope});
+}
+
+void collector_leave_backward(Sink* sink) {
+    Thread& thread = this_thread(sink);
+    if (const int64_t failed_id = sink->backward.leave(&thread); failed_id >= 0)
+        thread.failed_id = failed_id;
+}
 
 int64_t collector_new_id(Sink* sink) { return this_thread(sink).new_id(); }
 

@@ -5,8 +5,10 @@
 
 #include <array>
 
+#include "backward_passes.h"
 #include "collectives.h"
 #include "labels.h"
+#include "operator_log.h"
 #include "ring.h"
 #include "rule.h"
 #include "stack.h"
@@ -49,6 +51,8 @@ struct Sink {
     collector_lane lane;
     Labels labels;
     Collectives collectives;
+    OperatorLog log;
+    BackwardPasses backward;
     std::unordered_map<const void*, Known> modules;  // guarded by the GIL
     std::mutex mutex;
     std::unordered_map<uint64_t, uint32_t> verdicts;

@@ -54,12 +54,14 @@ struct Span final : at::ObserverContext {
     void open(Thread& thread, const Known& known, Rule* rule, bool nests) {
         const Kind kind = known.label.kind;
         const void* const task = thread.stack.is_in_operator() ? nullptr : current_task();
-        const Frame* const parent = thread.stack.innermost(task);
-        uint32_t scope = parent ? parent->scope : 0;
-        is_kept = (!rule || choose(*rule, known, scope)) && kind & sink->kinds.load(relaxed);
+        const OpenSpan* const parent = thread.stack.innermost(task);
+        const auto pass = !parent && known.label.runs_node ? sink->backward.only() : std::nullopt;
+        is_adopted_ = pass.has_value();
+        scope = parent ? parent->scope : pass ? pass->scope : 0;
+        is_kept = (!rule || choose(*rule, known)) && kind & sink->kinds.load(relaxed);
         token_ = thread.new_id();
         if (kind == kOperator) thread.failed_id = -1;
-        record.parent = parent ? parent->id : -1;
+        record.parent = parent ? parent->id : pass ? pass->id : -1;
         record.id = is_kept ? token_ : record.parent;
         record.step = sink->step.load(relaxed);
         record.label = known.label.id | COLLECTOR_DECIDED | (scope & kInRange ? COLLECTOR_IN_RANGE : 0);
@@ -87,6 +89,7 @@ struct Span final : at::ObserverContext {
             thread_->stack.pop_later(token_);
         } else if (thread_ && thread_->sink == sink) {
             if (std::uncaught_exceptions() && thread_->failed_id < 0) thread_->failed_id = record.id;
+            if (is_adopted_ && std::uncaught_exceptions()) sink->backward.note_failure(thread_->failed_id);
             record.child_ns = thread_->stack.pop(token_, record.end_ns - record.start_ns);
         }
         if (is_kept) collector_write_span(&sink->lane, &record);
@@ -102,11 +105,12 @@ struct Span final : at::ObserverContext {
 
     Sink* const sink;
     bool is_kept = false;
+    uint32_t scope = 0;
     collector_record record{};
 
   private:
     // Applies the rule. Returns whether it chooses the span, and changes the scope for those inside.
-    bool choose(Rule& rule, const Known& known, uint32_t& scope) {
+    bool choose(Rule& rule, const Known& known) {
         if (known.label.kind != kOperator) {
             if (known.label.kind != kCommunication && known.verdict & kIsTheRange) scope |= kInRange;
             return true;
@@ -118,6 +122,7 @@ struct Span final : at::ObserverContext {
     }
 
     const bool is_user_;
+    bool is_adopted_ = false;  // by a backward pass of another thread
     Thread* thread_ = nullptr;  // whose stack it is on, if any
     Rule* counted_by_ = nullptr;
     collector_record *slot_ = nullptr, **home_ = nullptr;

@@ -11,10 +11,10 @@
 
 namespace collector {
 
-// What a span passes on to those inside it. collector/frameworks/pytorch/operators/native.py has the same bits.
+// What a span passes on to those inside it. ../native.py has the same bits.
 enum Scope : uint32_t { kInRange = 1, kInLaunch = 2, kCaptured = 4 };
 
-struct Frame {
+struct OpenSpan {
     int64_t token;
     int64_t id;  // for a span that is not kept, its nearest kept ancestor's
     int64_t child_ns;
@@ -31,37 +31,37 @@ class Stack {
 
     void reset() {
         thread = static_cast<uint32_t>(syscall(SYS_gettid));
-        frames_.clear();
+        spans_.clear();
     }
 
-    size_t depth() const { return frames_.size(); }
+    size_t depth() const { return spans_.size(); }
 
-    bool is_in_operator() const { return !frames_.empty() && frames_.back().is_operator; }
+    bool is_in_operator() const { return !spans_.empty() && spans_.back().is_operator; }
 
-    Frame* innermost(const void* task) {
+    OpenSpan* innermost(const void* task) {
         if (has_ended_.load(std::memory_order_acquire)) remove_ended();
-        return innermost_below(frames_.size(), task);
+        return innermost_below(spans_.size(), task);
     }
 
-    void push(const Frame& frame) {
-        if (frames_.size() >= kMaxDepth) frames_.erase(frames_.begin());
-        frames_.push_back(frame);
+    void push(const OpenSpan& open) {
+        if (spans_.size() >= kMaxDepth) spans_.erase(spans_.begin());
+        spans_.push_back(open);
     }
 
     // Returns the time of the span's children, as far as they were counted here.
     int64_t pop(int64_t token, int64_t duration_ns) {
-        size_t at = frames_.size();
-        while (at && frames_[at - 1].token != token) at--;
+        size_t at = spans_.size();
+        while (at && spans_[at - 1].token != token) at--;
         if (!at--) return 0;
-        const Frame frame = frames_[at];
-        frames_.erase(frames_.begin() + at);
-        Frame* parent = innermost_below(at, frame.task);
+        const OpenSpan open = spans_[at];
+        spans_.erase(spans_.begin() + at);
+        OpenSpan* parent = innermost_below(at, open.task);
         if (!parent) {
             outermost_ns += duration_ns;
-        } else if (!(frame.is_python && parent->is_python)) {  // Python adds those up itself
+        } else if (!(open.is_python && parent->is_python)) {  // Python adds those up itself
             parent->child_ns += duration_ns;
         }
-        return frame.child_ns;
+        return open.child_ns;
     }
 
     // From another thread, such as one that completes a future.
@@ -74,11 +74,11 @@ class Stack {
   private:
     static constexpr size_t kMaxDepth = 8192;
 
-    Frame* innermost_below(size_t at, const void* task) {
+    OpenSpan* innermost_below(size_t at, const void* task) {
         while (at--) {
             // A thread has no context until Python first needs one.
-            Frame& frame = frames_[at];
-            if (frame.is_operator || frame.task == task || !frame.task) return &frame;
+            OpenSpan& open = spans_[at];
+            if (open.is_operator || open.task == task || !open.task) return &open;
         }
         return nullptr;
     }
@@ -90,7 +90,7 @@ class Stack {
         has_ended_ = false;
     }
 
-    std::vector<Frame> frames_;
+    std::vector<OpenSpan> spans_;
     std::atomic<bool> has_ended_{false};
     std::mutex mutex_;
     std::vector<int64_t> ended_;

@@ -1,0 +1,28 @@
+"""python -m tests.gpu [DEVICE]: runs every check, and goes on after one that fails."""
+
+import contextlib
+import sys
+import tempfile
+import time
+import traceback
+
+import torch
+
+from tests.gpu.checks import CHECKS
+
+device = sys.argv[1] if len(sys.argv) > 1 else "cuda"
+if device == "cuda" and not torch.cuda.is_available():
+    sys.exit(f"torch {torch.__version__} finds no CUDA device. Try: make gpu-check DEVICE=pretend")
+name = torch.cuda.get_device_name() if device == "cuda" else device
+print(f"{name}, torch {torch.__version__}, Python {sys.version.split()[0]}", flush=True)
+failed = 0
+with tempfile.TemporaryDirectory(prefix="gpu-check-") as folder, contextlib.chdir(folder):
+    for check in CHECKS:
+        began = time.monotonic()
+        try:
+            outcome = f"ok      {check.__name__}: {check(device)}"
+        except Exception:
+            failed += 1
+            outcome = f"FAILED  {check.__name__}\n{traceback.format_exc()}"
+        print(f"{outcome} ({time.monotonic() - began:.0f} s)", flush=True)
+sys.exit(1 if failed else 0)

@@ -1,0 +1,71 @@
+"""The few things that the checks' jobs ask of a device, for a real one and for the pretend one."""
+
+import torch
+
+
+class Cuda:
+    name = holds_values = "cuda"
+    compiler = {"mode": "reduce-overhead"}  # noqa: RUF012
+
+    def __init__(self):
+        self.wait = torch.cuda.synchronize
+        self._cycles_a_ms = None
+
+    def spin(self, ms):
+        """Launches one kernel that takes about that long."""
+        if self._cycles_a_ms is None:
+            self._cycles_a_ms = 10**8 / self._time(lambda: torch.cuda._sleep(10**8))
+        torch.cuda._sleep(int(ms * self._cycles_a_ms))
+
+    def spin_ms(self, ms):
+        """How long that kernel truly takes."""
+        return self._time(lambda: [self.spin(ms) for _ in range(20)]) / 20
+
+    def _time(self, launch):
+        launch()  # which also brings the clock up to speed
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        launch()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end)
+
+    def capture(self, work):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            work()
+        return graph
+
+    def fail_an_assert(self):
+        torch.ones(4, device="cuda").index_select(0, torch.tensor([99], device="cuda"))
+
+
+class Pretend:
+    name, holds_values = "pretend", "cpu"
+    compiler = {"backend": "aot_eager"}  # noqa: RUF012
+
+    def __init__(self):
+        from tests.gpu import pretend
+
+        self.machine = pretend
+        self.wait = pretend.synchronize
+
+    def spin(self, ms, device=0):
+        torch.ops.pretend.spin(device, int(ms * 1e6))
+
+    def spin_ms(self, ms):
+        return ms
+
+    def capture(self, work):
+        graph = self.machine.Graph()
+        graph.capture_begin()
+        work()
+        graph.capture_end()
+        return graph
+
+    def fail_an_assert(self):
+        torch.ones(4).index_select(0, torch.tensor([0]))
+        self.machine.state.error = self.machine.ASSERT
+
+
+DEVICES = {"cuda": Cuda, "pretend": Pretend}

@@ -1,0 +1,144 @@
+"""The jobs of the checks: `python -m tests.gpu.jobs DEVICE JOB [NUMBER...]`. Each prints JSON."""
+
+import collections
+import json
+import statistics
+import sys
+import time
+
+import torch
+
+from tests.gpu.devices import DEVICES
+
+
+class Spin(torch.nn.Module):
+    """A model whose forward pass launches kernels of a known length."""
+
+    def __init__(self, device, kernels, ms):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(2, device=device.holds_values))
+        self._launch = lambda: [device.spin(ms) for _ in range(kernels)]
+
+    def forward(self):
+        self._launch()
+        return self.weight.sum()
+
+
+def trainer(model):
+    """A function that takes one step."""
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step(*inputs):
+        loss = model(*inputs)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
+
+
+def idle(device, load_ms, first_step_ms):
+    """Steps of 100 ms on the device, each after a wait for data. Gives the true idle share.
+
+    That is of the steps that are sampled: what the host needs for one, beyond the device's time.
+    """
+    busy_ms, host_ms = 10 * device.spin_ms(10), []
+    step = trainer(Spin(device, 10, 10))
+    for number in range(15):
+        began = time.monotonic()
+        time.sleep(load_ms / 1000)
+        step()
+        time.sleep(first_step_ms / 1000 if number == 0 else 0)
+        host_ms.append(1000 * (time.monotonic() - began))
+    return 1 - busy_ms / max(busy_ms, statistics.mean(host_ms[5:12]))
+
+
+def kernels(device):
+    """Steps 1 and 2 are the collector's. Gives the kernels that torch.profiler sees in two more."""
+    step = trainer(Spin(device, 5, 0.1))
+    for _ in range(3):
+        step()
+    device.wait()
+    with torch.autograd.profiler.profile(use_device=device.name, use_kineto=True) as peer:
+        for _ in range(2):
+            step()
+    events = peer.kineto_results.events()
+    on_device = [e for e in events if e.device_type().name != "CPU" and not e.is_user_annotation()]
+    return collections.Counter(event.name() for event in on_device)
+
+
+def overhead(device):
+    """Steps that are bound by their launches. Gives the median milliseconds of some of them."""
+    step, lengths = trainer(Spin(device, 200, 0.001)), []
+    for _ in range(250):
+        began = time.perf_counter()
+        step()
+        device.wait()
+        lengths.append(1000 * (time.perf_counter() - began))
+    return {"during": statistics.median(lengths[65:72]), "after": statistics.median(lengths[80:])}
+
+
+def graph(device):
+    """Captures a graph in the middle of step 1, and replays it from then on."""
+    x, y = (torch.ones(4, device=device.holds_values) for _ in range(2))
+    step = trainer(Spin(device, 1, 0.1))
+    step()
+    captured = device.capture(lambda: (device.spin(1), y.copy_(x.exp())))
+    for _ in range(4):
+        captured.replay()
+        step()
+    device.wait()
+    return y.tolist()
+
+
+def compiled(device):
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+    model = torch.compile(layers.to(device.holds_values), **device.compiler)
+    step = trainer(model)
+    return [step(torch.ones(8, device=device.holds_values)).item() for _ in range(8)]
+
+
+def nan(device):
+    step = trainer(Spin(device, 1, 0.1))
+    for number in range(4):
+        torch.full((3,), 1.5 - number, device=device.holds_values).sqrt()
+        step()
+
+
+class Hop(torch.autograd.Function):
+    """Its result is on the device, so autograd runs its backward on that device's thread."""
+
+    @staticmethod
+    def forward(context, x, device):
+        context.device = device
+        return torch.empty(2, device=device.name)
+
+    @staticmethod
+    def backward(context, gradient):
+        context.device.spin(0.1)
+        return torch.empty(2**50, device=context.device.holds_values), None
+
+
+def out_of_memory(device):
+    with torch.profiler.record_function("train"):
+        result = Hop.apply(torch.ones(2, requires_grad=True), device)
+        result.backward(torch.empty(2, device=device.name))
+
+
+def failed_assert(device):
+    """The assert fails in step 2. The job's own next wait comes after that step."""
+    step = trainer(Spin(device, 1, 0.1))
+    for number in range(3):
+        if number == 2:
+            device.spin(200)  # so that the host gets to the end of the step first
+            device.fail_an_assert()
+        step()
+    print(json.dumps({"is_kineto_on": torch.autograd._profiler_enabled()}), flush=True)
+    device.wait()
+
+
+if __name__ == "__main__":
+    device_name, job, *numbers = sys.argv[1:]
+    print(json.dumps(globals()[job](DEVICES[device_name](), *map(float, numbers))))

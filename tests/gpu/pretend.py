@@ -1,0 +1,101 @@
+"""A pretend accelerator, registered with torch as any maker's would be. Importing this does that.
+
+Tensors stay on the host. What is pretended is time: `pretend.cpp` has the queues. Its rules are
+CUDA's: waiting is forbidden while a graph is captured, and an error sticks.
+"""
+
+import ctypes
+import fcntl
+import hashlib
+import os
+import subprocess
+import types
+from pathlib import Path
+
+import torch
+
+NAME = "pretend"
+ASSERT = "CUDA error: device-side assert triggered"
+
+
+def _built():
+    source, home = Path(__file__).with_suffix(".cpp"), Path(torch.__file__).parent
+    key = hashlib.sha256(source.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
+    library = Path(__file__).parents[2] / f".pytest_cache/pretend-{key}.so"
+    library.parent.mkdir(exist_ok=True)
+    command = ["c++", "-std=c++20", "-shared", "-fPIC", "-DNDEBUG", "-DUSE_KINETO", source]
+    command += [f"-I{home}/include", f"-I{home}/include/kineto", f"-L{home}/lib"]
+    with open(library.with_suffix(".lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not library.exists():
+            partial = library.with_suffix(".partial")
+            subprocess.run([*command, "-lc10", "-ltorch_cpu", "-o", partial], check=True)
+            os.rename(partial, library)
+    return library
+
+
+queues = ctypes.CDLL(_built())
+queues.pretend_launch.argtypes = [ctypes.c_int, ctypes.c_int64]
+state = types.SimpleNamespace(error=None, is_sticky=True, graph=None, used={0})
+
+
+class Graph:
+    """Launches that are captured once, and replayed with no operator."""
+
+    def __init__(self):
+        self.launches = []
+
+    def capture_begin(self):
+        state.graph = self
+
+    def capture_end(self):
+        state.graph = None
+
+    def replay(self):
+        for launch in self.launches:
+            queues.pretend_launch(*launch)
+
+
+def synchronize(device=0):
+    if state.graph is not None:
+        state.error = "CUDA error: operation not permitted when stream is capturing"
+    if (error := state.error) is not None:
+        state.error = error if state.is_sticky else None
+        raise RuntimeError(error)
+    queues.pretend_wait(device)
+
+
+def _spin(device, length_ns):
+    state.used.add(device)
+    if state.graph is not None:
+        state.graph.launches.append((device, length_ns))
+    else:
+        queues.pretend_launch(device, length_ns)
+
+
+def _empty(size, *_, dtype=None, **__):
+    return torch._C._acc.create_empty_tensor(tuple(size), dtype or torch.float32)
+
+
+backend = types.ModuleType(NAME)
+vars(backend).update(
+    Graph=Graph,
+    synchronize=synchronize,
+    is_available=lambda: True,
+    is_initialized=lambda: True,
+    device_count=lambda: 2,
+    current_device=lambda: 0,
+    memory_reserved=lambda device: 1 << 20 if device in state.used else 0,
+    memory_allocated=lambda device: 0,
+    manual_seed_all=lambda seed: None,
+    _is_in_bad_fork=lambda: False,
+)
+torch.utils.backend_registration._setup_privateuseone_for_python_backend(NAME, backend)
+
+_own = torch.library.Library(NAME, "DEF")
+_own.define("spin(int device, int length_ns) -> ()")
+_own.impl("spin", _spin, "CompositeExplicitAutograd")
+# Tensors with no data are enough to put a backward pass on autograd's thread for the device.
+_aten = torch.library.Library("aten", "IMPL")
+for _name in ("empty.memory_format", "empty_strided"):
+    _aten.impl(_name, _empty, "PrivateUse1")

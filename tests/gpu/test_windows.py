@@ -1,0 +1,133 @@
+"""What only the pretend device can be made to do: lose kernels, fill its queue, err once."""
+
+import textwrap
+
+import pytest
+
+import collector
+from collector.analysis.timing import step_time
+from tests.gpu.checks import ancestors, environment, idle_share, tasks
+from tests.support import cli, cli_json, rows, script
+
+START = """
+import collector, os, time, torch
+from tests.gpu import devices, jobs
+device = devices.Pretend()
+step = jobs.trainer(model := jobs.Spin(device, 10, 2))
+"""
+
+
+def record(code, options="", status=0, **variables):
+    job = script(START + textwrap.dedent(code))
+    done = cli(
+        "run", "-o", "r", *options.split(), *job, status=status, env=environment(**variables)
+    )
+    assert "a hook failed" not in done.stderr
+    return done.stdout.split(), collector.open_run("r")
+
+
+def sampled(run):
+    return [row["Step"] for row in rows(run, "step_breakdown")]
+
+
+def test_a_full_queue_is_a_wait_for_the_device_and_no_operator():
+    _, run = record("device.machine.queues.pretend_set_depth(2)\nfor _ in range(3): step()")
+    assert {task["origin"] for task in tasks(run)} == {"pretend::spin"}
+    assert {tuple(ancestors(task, run)) for task in tasks(run)} == {("Spin", "pretend::spin")}
+    waits = [span for span in rows(run) if span["name"] == "Command Buffer Full"]
+    [times] = step_time.step_times(run._dataset)
+    assert waits and times.spent_ns[step_time.DEVICE].sum() >= sum(w["duration_ns"] for w in waits)
+
+
+def test_a_step_that_has_lost_kernels_is_counted_and_not_called_idle():
+    code = """
+        for number in range(4):
+            device.machine.queues.pretend_lose(3 if number == 2 else 0)
+            step()
+    """
+    _, run = record(code, "--steps 0-")
+    assert sampled(run) == [0, 1, 3]
+    assert "3 launches have no kernel" in " ".join(run.warnings)
+
+
+def test_every_device_in_use_is_waited_for():
+    _, run = record("for _ in range(3): device.spin(300, device=1); step()")
+    assert [task["step"] for task in tasks(run) if task["device"] == 1] == [2]
+    assert "no kernel" not in " ".join(run.warnings)
+
+
+def test_a_wait_for_data_between_marked_steps_is_idle_and_an_evaluation_is_in_no_step():
+    code = """
+        for number in range(13):
+            time.sleep(0.06)
+            if number == 8: device.spin(2000); device.wait()
+            with collector.step(): step()
+    """
+    _, run = record(code)
+    assert sampled(run) == [2, *range(5, 13)] and idle_share(run) > 0.5
+    assert len(tasks(run)) == 90
+    assert {round(row["Computing(us)"]) for row in rows(run, "step_breakdown")} == {20_000}
+
+
+def test_a_forked_worker_inherits_no_running_kineto():
+    code = """
+        class Data(torch.utils.data.Dataset):
+            def __len__(self): return 2
+            def __getitem__(self, index): return torch.autograd._profiler_enabled()
+        step()
+        for is_on in torch.utils.data.DataLoader(Data(), num_workers=1):
+            print(is_on.item()); step()
+    """
+    printed, run = record(code, "--steps 0-")
+    assert printed == ["False", "False"] and len(tasks(run)) == 30
+
+
+def test_a_loop_with_no_steps_and_no_modules_does_not_keep_a_window_open():
+    code = """
+        for _ in range(3): step()
+        x = torch.ones(1)
+        print(torch.autograd._profiler_enabled())
+        while torch.autograd._profiler_enabled(): x.neg_()
+    """
+    printed, run = record(code, "--steps 0-")
+    assert printed == ["True"] and len(tasks(run)) == 30
+
+
+def test_an_error_that_does_not_stick_is_passed_on_to_the_job():
+    code = """
+        device.machine.state.is_sticky = False
+        step(); step()
+        device.machine.state.error = "CUDA error: once"
+        try: step()
+        except RuntimeError as error: print(str(error)[-4:], torch.autograd._profiler_enabled())
+    """
+    printed, run = record(code)
+    assert printed == ["once", "False"]
+    assert cli_json("faults", run.path, status=1)[0]["lines"][0]["text"] == "optimizer.step()"
+
+
+def test_a_job_that_fails_does_not_wait_at_exit_for_a_device_that_is_stuck():
+    _, run = record("step(); step(); device.spin(10**7); 1 / 0", "--steps 0-", status=1)
+    assert cli_json("faults", run.path, status=1)[0]["cause"].startswith("ZeroDivisionError")
+
+
+@pytest.mark.parametrize(
+    ("variable", "tool"), [("CUDA_INJECTION64_PATH", "Nsight"), ("KINETO_USE_DAEMON", "dynolog")]
+)
+def test_another_tracer_is_left_alone(variable, tool):
+    # Set after torch's import, so that Kineto itself looks for no daemon.
+    _, run = record(f"os.environ[{variable!r}] = '1'\nfor _ in range(3): step()")
+    assert not tasks(run) and f"left to {tool}" in " ".join(run.warnings)
+
+
+def test_a_compiled_graphs_inputs_die_when_it_lets_go_of_them():
+    code = """
+        import weakref
+        from collector.frameworks.pytorch import hooks, patches
+        def run_graph(_, inputs):
+            alive = weakref.ref(inputs.pop())
+            print(alive() is None)
+        hook = lambda exits, given, _: patches.tracker.graph(exits, *given)
+        hooks.wrapped(run_graph, hook)(None, [torch.ones(2)])
+    """
+    assert record(code, "--find-nan")[0] == ["True"]
