@@ -13,6 +13,8 @@ from tests.gpu.checks import CHECKS
 device = sys.argv[1] if len(sys.argv) > 1 else "cuda"
 if device == "cuda" and not torch.cuda.is_available():
     sys.exit(f"torch {torch.__version__} finds no CUDA device. Try: make gpu-check DEVICE=pretend")
+if device == "pretend" and torch.__version__ < "2.13":
+    sys.exit(f"the pretend device needs Kineto's plug-ins, which torch {torch.__version__} lacks.")
 name = torch.cuda.get_device_name() if device == "cuda" else device
 print(f"{name}, torch {torch.__version__}, Python {sys.version.split()[0]}", flush=True)
 failed = 0

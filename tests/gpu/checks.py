@@ -38,6 +38,7 @@ def recorded(device, job, options="", status=0):
     command = ["run", "-o", folder, *options.split(), "--", *_command(device, job)]
     done = cli(*command, status=status, env=environment())
     assert "a hook failed" not in done.stderr, done.stderr
+    assert "profiler_start" not in done.stderr, "Kineto's log reaches the job's stderr"
     return json.loads(done.stdout.partition("\n")[0] or "null"), collector.open_run(folder)
 
 

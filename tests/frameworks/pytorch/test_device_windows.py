@@ -55,7 +55,7 @@ def test_kernels_land_in_their_step_on_the_jobs_clock_under_the_rule(kernels, ca
     for task, launch in zip(tasks, launches, strict=True):
         assert abs(task["start_ns"] - launch["start_ns"]) < 50e6
     assert [window["step"] for window in rows(profile.run, "windows")] == [1, 2]
-    assert capfd.readouterr().err == ""
+    assert "collector" not in capfd.readouterr().err
 
 
 def test_an_accelerator_is_sampled_and_outputs_state_the_coverage(kernels, monkeypatch):

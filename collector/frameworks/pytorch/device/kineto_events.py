@@ -113,7 +113,7 @@ def _role(event: Any) -> str:
         return "wait"
     if event.device_type().name != "CPU":
         return "task"
-    if not hasattr(event, "activity_type"):  # before torch 2.12
+    if not hasattr(event, "activity_type"):  # torch 2.11 and earlier
         is_call = event.linked_correlation_id() or _RUNTIME_CALL.match(name)
         return "call" if is_call else "operator"
     category = str(event.activity_type())
