@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALLED := pyproject.toml collector/client/_compiled_span.c
+INSTALLED := pyproject.toml collector/client/_compiled_span.c $(wildcard collector/client/sampler/c/*)
 
 # The install compiles no bytecode, and the tests start hundreds of interpreters.
 unexport PYTHONDONTWRITEBYTECODE
@@ -12,7 +12,7 @@ demo: .venv/.product
 	$(BIN)/collector report runs/demo-$$$$ -o runs/demo.html
 
 # The tests that start a torch job, a browser or a compiler, and the longest of the others.
-NEEDS_TOOLS := frameworks gpu native report test_package.py test_docs.py promises \
+NEEDS_TOOLS := frameworks gpu lines native report test_package.py test_docs.py promises \
 	handlers/test_faults.py handlers/test_true_faults.py handlers/test_fused.py handlers/test_stuck_ranks.py
 LONG := soak analysis/test_cluster.py cli/test_many_hosts.py service/transport \
 	service/test_operations.py service/test_strain.py analysis/test_timing.py store/test_retention.py
@@ -46,10 +46,10 @@ torch-versions: $(addprefix torch-,$(VERSIONS))
 torch-%: | $(BIN)/python
 	$(PYTHON) -m venv .venv/torch-$*
 	.venv/torch-$*/bin/python -m pip install --quiet --no-compile --editable . torch==$* \
-	hypothesis pytest pytest-timeout
+	duckdb hypothesis pytest pytest-timeout
 	.venv/torch-$*/bin/pytest tests/frameworks/pytorch/test_operators.py \
 	tests/frameworks/pytorch/test_structure.py tests/frameworks/pytorch/test_device_windows.py \
-	tests/frameworks/pytorch/test_observers.py
+	tests/frameworks/pytorch/test_observers.py tests/lines
 
 bench: .venv/.bench .venv/.hta
 	$(BIN)/python -m tests.benchmarks $(ONLY)

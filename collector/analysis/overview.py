@@ -1,6 +1,7 @@
 """The default summary: one screen on where the time went."""
 
 import functools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,12 +10,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from collector.analysis import sentences
 from collector.analysis.caveats import losses
 from collector.analysis.caveats.job_launches import launches
 from collector.analysis.data.cells import REAL, TEXT, from_rows
 from collector.analysis.data.dataset import Dataset
 from collector.analysis.faults.reports import fault_reports
 from collector.analysis.faults.text import headline, located
+from collector.analysis.lines.leading import leading_lines, phase_shares
+from collector.analysis.lines.line_time import line_times
+from collector.analysis.lines.phase_time import phase_times
 from collector.analysis.numerics.nans import found_by_jobs
 from collector.analysis.tables.registry import ASSEMBLERS, side_by_side
 from collector.analysis.timing import pooled, step_time
@@ -22,6 +27,7 @@ from collector.analysis.timing.step_time import StepTime
 from collector.text.units import duration
 
 OPERATOR_ROWS, OTHER_ROWS = 8, 5
+ROWS_BESIDE_LINES = 3
 
 
 @attrs.frozen
@@ -31,6 +37,7 @@ class Section:
     key: str
     title: str
     table: pa.Table
+    shown: int | None = None  # how many of its rows the text has room for
 
 
 @attrs.frozen
@@ -46,6 +53,10 @@ class Overview:
 def overview(dataset: Dataset) -> Overview:
     jobs: dict[str, Any] = {
         "step time": step_time.step_times,
+        "phases": operator.methodcaller("once", phase_times),
+        "lines": operator.methodcaller("once", line_times),
+        "compilations": ASSEMBLERS["compilations"],
+        "generations": ASSEMBLERS["generations"],
         "operators": functools.partial(pooled.operators, rows=OPERATOR_ROWS),
         "ranges": functools.partial(pooled.ranges, rows=OTHER_ROWS),
     }
@@ -64,7 +75,7 @@ def overview(dataset: Dataset) -> Overview:
     facts: dict[str, Any] = {
         "run": dataset.name,
         "ranks": len({client.rank for client in dataset.clients}),
-        "processes": len(dataset.clients),
+        "processes": len({(n.host, n.pid or n.client) for n in dataset.clients}),
         "launches": len(launches(dataset)) or None,  # which a run of the first release does not say
         "steps": len({number for each in steps for number in each.steps.tolist()}),
         "median_step_us": float(np.median(lengths)) / 1000 if len(lengths) else None,
@@ -80,12 +91,8 @@ def overview(dataset: Dataset) -> Overview:
         f"{headline(each)}{located(each)}. See `collector faults`."
         for each in fault_reports(dataset)[:2]
     ]
-    if len(lengths):
-        slow = max(steps, key=lambda each: each.durations_ns.max())
-        findings.append(
-            f"A step takes {duration(1000 * facts['median_step_us'])} (median); the slowest, step "
-            f"{slow.steps[slow.durations_ns.argmax()]}, took {duration(lengths.max())}."
-        )
+    findings += [*sentences.step_lengths(steps, facts["median_step_us"], breakdown)]
+    findings += sentences.uneven_devices(breakdown)
     if len(work := step_time.work_by_rank(times, breakdown)) > 1:
         facts["slowest_rank"] = rank = max(work, key=work.__getitem__)
         others = np.median([each for key, each in work.items() if key != rank])
@@ -93,10 +100,29 @@ def overview(dataset: Dataset) -> Overview:
             f"Rank {rank} is the slowest: {duration(work[rank])} a step outside communication, "
             f"against {duration(float(others))} for the others."
         )
+    findings += [
+        *sentences.compilations(results.get("compilations")),
+        *sentences.generations(results.get("generations")),
+    ]
     if not all(folder.has_checksums for folder in dataset.folders):
         findings.append("Some of its files have no checksums, so damage in them could go unseen.")
+    leading = [each for each in _leading_sections(results, bool(steps)) if len(each.table)]
     sections = [each for each in _sections(results, times, bool(steps)) if len(each.table)]
-    return Overview(facts, findings, sections, failures)
+    if leading:
+        sections = [attrs.evolve(each, shown=ROWS_BESIDE_LINES) for each in sections]
+    return Overview(facts, findings, leading + sections, failures)
+
+
+def _leading_sections(results: dict[str, Any], has_steps: bool) -> Iterator[Section]:
+    times = results.get("phases", [])
+    spent = phase_shares(times)
+    count = sum(each.steps for each in times) or len(times)
+    title = "Phases, per step" if has_steps else "Phases"
+    shares = _shares("phases", title, {name: ns / 1000 for name, ns in spent.items()}, count)
+    yield attrs.evolve(shares, table=shares.table.rename_columns(["Phase", "Mean(us)", "Share(%)"]))
+    yield Section(
+        "lines", "Lines, after start-up", leading_lines(results.get("lines", {}), spent, has_steps)
+    )
 
 
 def _sections(results: dict[str, Any], times: list[StepTime], has_steps: bool) -> Iterator[Section]:
@@ -109,7 +135,8 @@ def _sections(results: dict[str, Any], times: list[StepTime], has_steps: bool) -
     if len(table := results.get("step_breakdown", ())):
         spent = {name: float(us.sum()) for name, us in step_time.on_device_us(table).items()}
         each = "" if table["Step"].null_count else ", in a step"
-        yield _shares("device", f"On the device{each}", spent, len(table))
+        where = "the mean device" if len(sentences.idle_shares(table)) > 1 else "the device"
+        yield _shares("device", f"On {where}{each}", spent, len(table))
     if "operators" in results:
         yield Section("operators", "Operators", results["operators"])
     if "communication_statistic" in results:

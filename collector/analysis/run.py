@@ -69,7 +69,9 @@ class Run:
         """
         if name not in self.table_names:
             raise InputError(f"the run has no table {name!r}. {suggest(name, self.table_names)}")
-        if name in ASSEMBLERS:
+        # A node may have stored a table under a name that a later release gave to a summary.
+        is_stored = any(name in folder.table_names() for folder in self._dataset.folders)
+        if name in ASSEMBLERS and not is_stored:
             table = ASSEMBLERS[name](self._dataset)
         elif name == "clients":
             table = clients_table(self._dataset.clients)

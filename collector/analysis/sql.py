@@ -12,8 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from collector.analysis.data.cells import INTEGER, TEXT, from_rows
 from collector.analysis.data.columns import nullable
 from collector.analysis.data.dataset import Dataset
+from collector.analysis.lines.stacks import catalogs
 from collector.analysis.tables.registry import ASSEMBLERS
 from collector.errors import InputError
 from collector.store.arrow_schemas import SCHEMAS, clients_table
@@ -44,16 +46,30 @@ def query(dataset: Dataset, sql: str) -> pa.Table:
                 has_process = name in SCHEMAS and "process" in table.column_names
                 database.register(name, table.drop_columns(["process"] if has_process else []))
             database.register("clients", clients_table(dataset.clients))
+            if "site_lines" in words:
+                database.register("site_lines", _site_lines(dataset))
             if "spans" in words:
                 _add_spans(database, dataset, Path(folder, "spans.parquet"))
             try:
                 result = database.sql(sql)
                 return pa.table({}) if result is None else pa.table(result.arrow())
             except duckdb.Error as error:
-                views = ", ".join(["spans", "clients", *stored, *ASSEMBLERS])
+                views = ", ".join(["spans", "site_lines", "clients", *stored, *ASSEMBLERS])
                 cause = " ".join(str(error).partition("\n\n")[0].split())
                 remedy = f"The views are: {views}." if "Table with name" in cause else ""
                 raise InputError(f"the SQL failed: {cause} {remedy}".strip()) from None
+
+
+def _site_lines(dataset: Dataset) -> pa.Table:
+    """Each site with the job's line and its innermost module, to be joined with spans."""
+    rows = []
+    for process, catalog in dataset.once(catalogs).items():
+        for number, site in catalog.sites.items():
+            line, module = site.stack.line, site.modules[-1].path if site.modules else None
+            place = (*line, catalog.text(line)) if line else (None,) * 4
+            rows.append((dataset.clients[process].client, number, *place, module, site.is_backward))
+    columns = {"client": INTEGER, "site": INTEGER, "file": TEXT, "line": INTEGER, "function": TEXT}
+    return from_rows(columns | {"text": TEXT, "module": TEXT, "backward": pa.bool_()}, rows)
 
 
 def _add_spans(database: Any, dataset: Dataset, path: Path) -> None:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from collector.analysis.overview import Overview
 from collector.text.printable import printable
-from collector.text.units import duration
+from collector.text.units import counted, duration
 
 DEFAULT_WIDTH = 100
 MISSING = "N/A"
@@ -91,15 +91,18 @@ def overview_text(view: Overview, warnings: Sequence[str], width: int = DEFAULT_
     parts += [counted(facts["steps"], "step")] if facts["steps"] else []
     for what in ("span", "dump"):
         sums = facts[f"{what}s"]
-        if sums["recorded"] or what == "span":
+        has_only_lines = [section.key for section in view.sections] == ["lines"]
+        if sums["recorded"] or (what == "span" and not has_only_lines):
             others = [f"{sums[fate]:,} {fate}" for fate in ("filtered", "dropped") if sums[fate]]
             parts.append(
                 counted(sums["stored"], what) + (f" ({', '.join(others)})" if others else "")
             )
-    lines = [f"{printable(facts['run'])}: {', '.join(parts)}"]
+    lines = [f"{printable(facts['run'])}: {', '.join(parts or ['sampled'])}"]
     lines += [line for each in view.findings for line in textwrap.wrap(printable(each), width)]
     for section in view.sections:
-        table = section.table.rename_columns([section.title, *section.table.column_names[1:]])
+        table = section.table[: section.shown].rename_columns(
+            [section.title, *section.table.column_names[1:]]
+        )
         header, *rows = table_lines(table, width - 2, brief=True)
         lines += ["", _outdented(header, section.title), *(f"  {row}" for row in rows)]
     if warnings:
@@ -110,8 +113,3 @@ def overview_text(view: Overview, warnings: Sequence[str], width: int = DEFAULT_
 def _outdented(header: str, title: str) -> str:
     """The first column's name is the section's title, and stands to the left of its rows."""
     return header.replace(title, f"{title}  ", 1)
-
-
-def counted(count: int, noun: str) -> str:
-    plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
-    return f"{count:,} {noun if count == 1 else plural}"

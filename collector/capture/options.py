@@ -87,6 +87,9 @@ class CaptureOptions:
             "Sample an accelerator's kernels (the default), take all, or take none.",
         ),
     ] = "auto"
+    lines: Annotated[
+        str, Option(one_of("on", "off"), "Tie time to lines of Python. Default: on.")
+    ] = "on"
     dump: Annotated[
         str | None,
         Option(one_of("stats", "tensors"), "Record the chosen operators' inputs and outputs."),

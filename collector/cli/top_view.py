@@ -6,9 +6,9 @@ from typing import Any
 import pyarrow as pa
 
 from collector.analysis.data.cells import INTEGER, REAL, TEXT, from_rows
-from collector.analysis.text import counted, table_lines
+from collector.analysis.text import table_lines
 from collector.text.printable import printable
-from collector.text.units import duration
+from collector.text.units import counted, duration
 
 Line = tuple[str, str]  # its text, and its style in rich's terms
 Client = dict[str, Any]

@@ -300,6 +300,9 @@ class Client:
             use_compiled(Recorder, Writer)
             recorder.start()
             link = recorder.link
+            is_profiled = identity.is_under_run() or self._address is not None
+            if self is ambient and is_profiled and not link.is_refused:
+                recorder.take_lines()
             if self._address is not None or not link.is_refused:
                 self._recorder = recorder  # its memory keeps what it can until a service answers
             if link.lost_at is not None and not link.is_refused:

@@ -90,6 +90,17 @@ def meaning(category: str, name: str) -> Meaning | None:
     return Meaning(name, "range" if _TORCH_RANGE.match(name) else kind)
 
 
+def class_in(module: str) -> str:
+    """A trace names a module by its class and a number: `Linear_3`."""
+    return re.sub(r"_[0-9]+$", "", module)
+
+
+def python_frame(name: str) -> tuple[str, int, str] | None:
+    """The file, the line and the function in `model.py(12): forward`. None for a built-in."""
+    found = re.fullmatch(r"(.+)\(([0-9]{1,9})\): (.*)", name)
+    return found and (found[1], int(found[2]), found[3])
+
+
 def shapes(raw: bytes) -> str:
     return shapes_text(_listed(raw))
 

@@ -8,10 +8,13 @@ import os
 import urllib.parse
 from pathlib import Path
 
+from collector.frameworks.boot._collector_sampling import FOLDER_VARIABLE
+
 _BOOT = Path(__file__).with_name("boot")
 
 
-def environment() -> dict[str, str]:
+def environment(samples: Path | None) -> dict[str, str]:
+    """`samples` is the folder for the samples of processes that have no client."""
     specs = filter(
         None, map(importlib.util.find_spec, ("collector", "attrs", "msgpack", "msgspec"))
     )
@@ -23,6 +26,7 @@ def environment() -> dict[str, str]:
     others = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
     return {
         "COLLECTOR_HOME": json.dumps(home),
+        FOLDER_VARIABLE: str(samples or ""),
         "PYTHONPATH": os.pathsep.join([str(_BOOT), *others]),
     }
 

@@ -32,7 +32,11 @@ def attach_to_job(library: str) -> None:
     """Under `collector run`, as soon as `library` is imported."""
     if library in FRAMEWORKS and load():  # if it cannot load, it has said why
         framework = _framework(library)
-        if not framework.is_launcher() and (instrument := _instrument()):
+        if framework.is_launcher():
+            from collector.client.instrument import withdraw_file
+
+            withdraw_file(for_children_too=True)
+        elif instrument := _instrument():
             framework.attach(instrument, is_late=False)
 
 

@@ -37,6 +37,7 @@ MAX_TEXT_CHARS = 16_384
 _BATCH_CHARS = 1 << 20
 _BATCH_TEXTS = 128
 _PATIENCE_S = 120.0
+_WITH_LONG_TEXTS = ("fusions", "threads", "python_frames", "source_lines", "torch_compiles")
 
 
 def send(trace: Trace, address: Address, *, run: str, capture: Mapping[str, Any]) -> None:
@@ -107,7 +108,7 @@ def _labels(trace: Trace) -> Iterator[Labels]:
 def _rows(table: str, columns: dict[str, Any]) -> Iterator[Rows]:
     """A column may be one value for all rows."""
     count = max(len(each) for each in columns.values() if isinstance(each, list | np.ndarray))
-    size = _BATCH_TEXTS if table in ("fusions", "threads") else 8192
+    size = _BATCH_TEXTS if table in _WITH_LONG_TEXTS else 8192
     for at in range(0, count, size):
         piece = {}
         for name, column in columns.items():

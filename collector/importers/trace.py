@@ -90,12 +90,13 @@ class Trace:
     def extend(self, labels: Iterable[Meaning], spans: Columns) -> None:
         """`spans` number their own labels, and may lack columns."""
         whole = no_spans(len(spans["label"])) | spans | {"label": spans["label"] + len(self.labels)}
+        whole.setdefault("site", np.full(len(spans["label"]), NONE))
         self.spans = {name: np.append(self.spans[name], whole[name]) for name in self.spans}
         self.labels += labels
 
 
 def no_spans(count: int) -> Columns:
-    names = SPAN_COLUMNS.keys() - {"id", "launch_ns"}
+    names = SPAN_COLUMNS.keys() - {"id", "launch_ns", "site"}
     return {name: np.full(count, NONE) for name in names} | {"flags": np.zeros(count, np.uint8)}
 
 

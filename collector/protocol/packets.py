@@ -33,6 +33,7 @@ SPAN_COLUMNS: dict[str, np.dtype[Any]] = {
     "stream": np.dtype("<i8"),
     "task": np.dtype("<i8"),
     "blocks": np.dtype("<i8"),
+    "site": np.dtype("<i4"),
     "launch_ns": np.dtype("<i8"),
     "flags": np.dtype("u1"),
 }
@@ -93,6 +94,7 @@ class Welcome(Packet):
     path: str
     shared: bool = False
     cursors: tuple[tuple[int, int], ...] = ()
+    sites: bool = False  # it reads a site in a record of shared memory
 
 
 @attrs.frozen(kw_only=True)
@@ -147,6 +149,7 @@ class Spans(Numbered):
     blocks: Column | None = None
     launch_ns: Column | None = None  # when the host launched a task; for the rule, not stored
     flags: Column | None = None
+    site: Column | None = None  # of the table `span_sites`
     total: int = 0
 
     def __attrs_post_init__(self) -> None:
@@ -305,6 +308,7 @@ class Raised(Numbered):
     traceback: Annotated[str, Meta(max_length=65_536)] = ""
     span: Number = NONE
     step: Number = NONE
+    met_ns: Number = NONE  # when, if it ends nothing: the client's own wait for a device has met it
 
 
 @attrs.frozen(kw_only=True)

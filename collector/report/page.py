@@ -16,11 +16,11 @@ import numpy as np
 import pyarrow as pa
 
 from collector.analysis.findings.registry import NOTE, Finding
-from collector.analysis.text import brief_cell, brief_title, counted
+from collector.analysis.text import brief_cell, brief_title
 from collector.report import series
 from collector.report.content import TABLE_ROWS, Content
 from collector.text.printable import printable, shortened
-from collector.text.units import duration
+from collector.text.units import counted, duration
 
 MAX_LINES, MAX_LINE_CHARS = 80, 400  # of one finding
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:"

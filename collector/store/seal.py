@@ -34,6 +34,7 @@ _SPAN_ENCODINGS = {
     "device": "DELTA_BINARY_PACKED",
     "stream": "DELTA_BINARY_PACKED",
     "task": "DELTA_BINARY_PACKED",
+    "site": "PLAIN",
     "blocks": "DELTA_BINARY_PACKED",
 }
 _SPAN_OPTIONS = {

@@ -26,3 +26,8 @@ def size_bytes(value: object) -> int | None:
     """From 4096, 500MB or 20GiB. None for anything else."""
     match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) *([kmgt]i?|)b?", str(value).strip().lower())
     return None if match is None else int(float(match[1]) * _BYTES[match[2]])
+
+
+def counted(count: int, noun: str) -> str:
+    plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
+    return f"{count:,} {noun if count == 1 else plural}"

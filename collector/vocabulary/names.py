@@ -5,6 +5,10 @@ GARBAGE_COLLECTION = "garbage collection"
 COMPILATION = "torch.compile"
 LOADER_START = "DataLoader.__iter__"
 BACKWARD = "backward"
+EVALUATION = "evaluation"
+CHECKPOINT = "checkpoint"
+GENERATE = "generate"  # a call of a model's method of that name
+LOADER_QUEUE = "waiting for a loader's queue"
 OWN_WAIT = "collector: waiting for the device"  # before and after kernels are sampled
 OWN_SAMPLING = "collector: sampling kernels"  # Kineto's start, its stop, and reading its events
 FULL_QUEUE = "Command Buffer Full"  # CUPTI's name for a launch's wait for room in the queue
@@ -13,16 +17,20 @@ TOO_MANY_NAMES = "<too many names>"  # stands for every name past a process's li
 # The names of rows in the table `facts`, each with what its value is.
 ACCELERATOR = "accelerator"  # its kind, such as cuda
 COLLECTIVES = "collectives"  # JSON: how far each process group has got, while none moves
+GROUPS = "groups"  # JSON: the size of each process group that it has joined, and its rank in that
 HOOK = "hook"  # which observer saw the operators
 INVOCATION = "invocation"  # JSON that tells one `collector run` from another
 LOST_KERNELS = "lost kernels"  # how many launches of one window have no kernel
+LINES = "lines"  # BY_FUNCTION for a trace, whose stacks have only the lines of definitions
 NAN_SEARCH = "nan search"  # the level at which the job was searched
 ROLE = "role"  # of a process that serves another: DATA_WORKER
 SKIPPED_STEP = "skipped step"  # the number of one whose update a gradient scaler left out
+WAITS_FOR_RANKS = "waits for ranks"  # yes once it has been in one such call for a second, then no
 STARTED_BY = "started by"  # WORKER_POOL
 
 DATA_WORKER = "data worker"
 WORKER_POOL = "multiprocessing"
+BY_FUNCTION = "by function"
 
 # The folders of the code that runs inside a job, to be left out of its stacks. The last is where
 # the first release had its frameworks.

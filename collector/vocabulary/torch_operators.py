@@ -14,3 +14,6 @@ SPREADING = re.compile(
 OVERWRITING = re.compile(
     r"aten::(_foreach_)?(copy|fill|zero|normal|uniform|random|bernoulli|exponential)_$"
 )
+
+# What torch records as it hands an operator to a dispatch mode or a tensor subclass.
+DISPATCH_PLUMBING = ("PythonDispatchMode", "PythonSubclass")

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 
+from collector.capture.options import CaptureOptions
 from collector.client.process import identity
 from collector.errors import CollectorError, ServiceError
 from collector.frameworks import launcher
@@ -16,6 +17,7 @@ from collector.store import journal, layout, seal
 from collector.text.messages import say, screen_width
 from collector.workflows import child_process
 from collector.workflows.destination import Request, at_running_service, look_up, wait_until_stored
+from collector.workflows.plain_processes import PlainProcesses
 from collector.workflows.private_service import PrivateService
 
 
@@ -40,7 +42,9 @@ class RecordedJob:
             except ServiceError as error:
                 say(f"{error} The job goes on.")
                 self._has_warned = True
-        if request.capture.get("paused") and not self._has_warned:
+        options = CaptureOptions.parse(request.capture)
+        self._plain = PlainProcesses(self._to, json.dumps(self._invocation), options)
+        if options.paused and not self._has_warned:
             say("recording is paused. In another shell: collector capture --num-steps 5")
 
     def run(self, command: Sequence[str]) -> int:
@@ -50,6 +54,7 @@ class RecordedJob:
                 command, self._environment(), self._on_start, self._on_end
             )
         finally:
+            self._plain.close()
             self._leave_service()
         child_process.restore_interrupts()
         with _said_if_failing():
@@ -69,14 +74,16 @@ class RecordedJob:
         }
         if self._has_warned:
             ours[identity.WARNED_VARIABLE] = str(self._to.address)
-        return os.environ | launcher.environment() | ours
+        return os.environ | launcher.environment(self._plain.folder) | ours
 
     def _on_start(self, pid: int) -> None:
         self._pid = pid
+        self._plain.start()
         if self._service is not None:
             self._service.tell_of_job(pid)
 
     def _on_end(self, pid: int) -> None:
+        self._plain.close()
         self._has_warned = self._has_warned and not self._has_service_come()
         if not self._has_warned:
             wait_until_stored(self._to, pid)
@@ -122,8 +129,9 @@ class RecordedJob:
             return  # each of a thousand would read it all
         if not parts:
             say(
-                "the job recorded nothing. If no reason is given above: it must import torch, in a "
-                "Python that heeds PYTHONPATH, or mark its work with collector.span(...)."
+                "the job recorded nothing. If no reason is given above: it must run Python 3.11 to "
+                "3.13 for over 0.1 s, with collector installed for that version and PYTHONPATH "
+                "heeded. With --lines off it must import torch, or use collector.span(...)."
             )
             return
         dataset = Dataset([RunFolder(folder)])

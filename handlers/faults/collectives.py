@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from collector.nodes import Attributes, Context, Spans
+from collector.vocabulary import names
 
 KEPT = 256  # of each group
 MAX_GROUPS = 1024
@@ -48,16 +49,17 @@ class Ledger:
 
     groups: dict[str, dict[int, Collective]] = attrs.Factory(dict)  # the latest, by number
     sizes: dict[str, int] = attrs.Factory(dict)
-    own_places: dict[str, int] = attrs.Factory(dict)  # its rank, where it has sent or received
+    own_places: dict[str, int] = attrs.Factory(dict)  # its rank in each
     sent: dict[tuple[str, int], Message] = attrs.Factory(dict)
     received: dict[tuple[str, int], Message] = attrs.Factory(dict)  # or asked for
     progress: dict[str, Progress] = attrs.Factory(dict)  # only while its groups stand still
     is_whole: bool = True  # every call was recorded
     waits_for_its_device: bool = False
+    waits_for_ranks: bool = False  # it is in a call that does, and has not only posted one
 
     @property
     def is_empty(self) -> bool:
-        return not (self.sizes or self.progress)
+        return not (self.groups or self.sent or self.received or self.progress)
 
 
 class Collectives:
@@ -91,9 +93,17 @@ class Collectives:
                 ):
                     self._add_call(span, json.loads(text))
 
-    def add_progress(self, text: str) -> None:
+    def add_fact(self, name: object, text: str) -> None:
+        ledger = self.ledger
         with contextlib.suppress(msgspec.DecodeError, RecursionError):
-            self.ledger.progress = msgspec.json.decode(text, type=dict[str, Progress])
+            if name == names.COLLECTIVES:
+                ledger.progress = msgspec.json.decode(text, type=dict[str, Progress])
+            elif name == names.WAITS_FOR_RANKS:
+                ledger.waits_for_ranks = text == "yes"
+            elif name == names.GROUPS and len(ledger.sizes) < MAX_GROUPS:
+                groups = msgspec.json.decode(text, type=dict[str, tuple[int, int]])
+                for group, (size, place) in groups.items():
+                    ledger.sizes[group], ledger.own_places[group] = size, place
 
     def _add_call(self, span: int, found: dict[str, Any]) -> None:
         ledger, group = self.ledger, str(found["group"])[:200]

@@ -31,14 +31,15 @@ def disagreements(by_rank: ByRank) -> list[dict[str, object]]:
     by_rank = dict(sorted(by_rank.items()))
     groups = sorted({group for each in by_rank.values() for group in (*each.sizes, *each.progress)})
     unmatched = {group: list(_unmatched(group, by_rank)) for group in groups}
-    excuses = _excuses(by_rank, unmatched)
+    excuses = _excuses(by_rank, groups, unmatched)
     found = []
     for group in groups:
         members = _members(group, by_rank)
         first = _mismatch(group, members) or _lag(group, members, excuses)
         verdicts = [first] if first else []
         for waiting, late, text in unmatched[group]:
-            blamed, why_not = _blame([] if late == waiting else [late], excuses, None)
+            is_waited_for = late != waiting and _may_wait(by_rank[waiting])
+            blamed, why_not = _blame([late] if is_waited_for else [], excuses, None)
             verdicts.append(_Verdict(None, blamed, text + why_not))
         found += [(group, verdict) for verdict in verdicts]
     found.sort(key=lambda each: not each[1].blamed)
@@ -87,14 +88,22 @@ def _enqueued(group: str, members: ByRank) -> dict[int, int]:
     return last
 
 
-def _lag(group: str, members: ByRank, excuses: Mapping[int, dict[str, str]]) -> _Verdict | None:
+def _stuck(group: str, members: ByRank) -> tuple[int, list[int], list[int]]:
+    """The first collective that has not finished, who waits in it, and who has not made it."""
     last = _enqueued(group, members)
     seq = _first_unfinished(group, members) or min(last.values(), default=0) + 1
     behind = [rank for rank in last if last[rank] < seq]
     told = {rank: each.progress[group] for rank, each in members.items() if group in each.progress}
     waiting = [r for r in last if r not in behind and (r not in told or told[r].finished < seq)]
+    return seq, waiting, behind
+
+
+def _lag(group: str, members: ByRank, excuses: Mapping[int, dict[str, str]]) -> _Verdict | None:
+    seq, waiting, behind = _stuck(group, members)
     if not waiting:
         return None
+    last = _enqueued(group, members)
+    told = {rank: each.progress[group] for rank, each in members.items() if group in each.progress}
     calls = (each.groups.get(group, {}).get(seq) for each in members.values())
     names = (plain_name(told[rank].next) for rank in waiting if rank in told)
     call = next(filter(None, calls), None) or next(filter(None, names), "whose kind is not known")
@@ -106,7 +115,7 @@ def _lag(group: str, members: ByRank, excuses: Mapping[int, dict[str, str]]) -> 
     if unknown := [rank for rank in members if rank not in last]:
         return _Verdict(seq, [], f"{text}. It is not known how far {_ranks(unknown)} got")
     if len(members) < max(each.sizes.get(group, 0) for each in members.values()):
-        return _Verdict(seq, [], f"{text}. Its other ranks are not recorded by this service")
+        return _Verdict(seq, [], f"{text}. Not all of its ranks are known to this service")
     return _Verdict(seq, [], f"{text}. All have enqueued it, so a device or a link is stuck")
 
 
@@ -146,17 +155,22 @@ def _has_all(group: str, by_rank: ByRank) -> bool:
     return list(by_rank) == list(range(size))
 
 
+def _may_wait(ledger: Ledger) -> bool:
+    """A send or a receive may be posted long before anyone waits for it."""
+    return ledger.waits_for_ranks or ledger.waits_for_its_device
+
+
 def _excuses(
-    by_rank: ByRank, unmatched: Mapping[str, list[tuple[int, int, str]]]
+    by_rank: ByRank, groups: list[str], unmatched: Mapping[str, list[tuple[int, int, str]]]
 ) -> dict[int, dict[str, str]]:
     """What each rank is itself waiting for, by the group in which it does, if any."""
     excuses: dict[int, dict[str, str]] = {rank: {} for rank in by_rank}
-    for rank, each in by_rank.items():
-        for group, progress in each.progress.items():
-            if progress.finished < progress.enqueued:
-                excuses[rank][group] = f"for collective {progress.finished + 1} of group {group}"
+    for group in groups:
+        seq, in_it, _ = _stuck(group, _members(group, by_rank))
+        for rank in in_it:
+            excuses[rank][group] = f"for collective {seq} of group {group}"
     for waiting, late, _ in (each for found in unmatched.values() for each in found):
-        if late != waiting:
+        if late != waiting and _may_wait(by_rank[waiting]):
             excuses[waiting].setdefault("", f"for rank {late}")
     for rank, each in by_rank.items():
         if each.waits_for_its_device:

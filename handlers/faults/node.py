@@ -30,7 +30,7 @@ from collector.nodes import (
     Spans,
     Totals,
 )
-from collector.vocabulary.names import ACCELERATOR, COLLECTIVES, OWN_WAIT, ROLE, STARTED_BY
+from collector.vocabulary.names import ACCELERATOR, OWN_WAIT, ROLE, STARTED_BY
 
 from . import collectives, device_errors, fused_kernels, stack_text, symbols
 from .disagreements import disagreements
@@ -57,6 +57,7 @@ class _Client:
         self.is_in_a_pool = False
         self.has_a_device = False
         self.has_raised = False
+        self.suspects: dict[str, Any] = {}  # of an error of its device
         self.reports = 0
         self.watch = Watch(context)
         self.hang: tuple[int, int] | None = None  # while it lasts: its number, and when it began
@@ -100,7 +101,7 @@ class Faults(Node):
 
     async def client_closed(self, context: Context) -> None:
         client = self._clients.pop(context)
-        if not (ledger := client.collectives.ledger).is_empty:
+        if (ledger := client.collectives.ledger).sizes or ledger.progress:
             self._left.setdefault(context.run, {})[context.client.rank] = ledger
 
     async def handle(self, packet: Packet, context: Context) -> Packet:
@@ -118,6 +119,7 @@ class Faults(Node):
             await self._look_for_hang(packet, client, context)
         elif isinstance(packet, Raised):
             is_a_timeout = _GAVE_UP_WAITING.search(packet.text[:2000])
+            client.collectives.ledger.waits_for_ranks |= bool(is_a_timeout)
             _report_exception(packet, client, context, self._compare(context, is_a_timeout))
         elif isinstance(packet, Ended):
             # NCCL's watchdog aborts a rank whose collective takes too long.
@@ -204,7 +206,7 @@ class Faults(Node):
         for other, each in self._clients.items():
             ledger = each.collectives.ledger
             # Of a rank's several processes, the one that has collectives.
-            is_known = other.client.rank in by_rank and ledger.is_empty
+            is_known = other.client.rank in by_rank and not (ledger.sizes or ledger.progress)
             if other.run is context.run and not is_known:
                 by_rank[other.client.rank] = ledger
         return {"collectives": disagreements(by_rank)}
@@ -234,8 +236,7 @@ def _take_rows(rows: Rows, client: _Client) -> None:
             client.role = str(value)[:80] if name == ROLE else client.role
             client.is_in_a_pool |= name == STARTED_BY
             client.has_a_device |= name == ACCELERATOR
-            if name == COLLECTIVES:
-                client.collectives.add_progress(str(value))
+            client.collectives.add_fact(name, str(value))
 
 
 def _sees_every_call(client: _Client, context: Context) -> bool:
@@ -287,12 +288,16 @@ def _look_for_recovery(client: _Client, context: Context) -> None:
 def _report_exception(
     raised: Raised, client: _Client, context: Context, more: dict[str, Any]
 ) -> None:
-    recent, client.has_raised = client.recent, True
+    is_met = raised.met_ns >= 0
+    recent = client.recent.forget_after(raised.met_ns) if is_met else client.recent
+    client.has_raised |= not is_met
     details = recent.summary(recent.lineage(raised.span)) | {"traceback": raised.traceback}
     if raised.step < 0 and raised.span < 0 and recent.has_steps:
         details["after_step"] = recent.step
-    if device_errors.is_asynchronous(raised.text):
-        details |= device_errors.suspects(recent.spans())
+    if is_met or device_errors.is_asynchronous(raised.text):
+        # Such an error sticks, so what was launched after its first sign is no suspect.
+        client.suspects = client.suspects or device_errors.suspects(recent.spans())
+        details |= client.suspects | {"met_by_collector": is_met}
     _report(client, context, "exception", raised.text, details | more, raised.step)
 
 

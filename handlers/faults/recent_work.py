@@ -1,6 +1,7 @@
 """What a client did last, kept in case it dies or hangs."""
 
 import collections
+import copy
 from typing import Any
 
 import numpy as np
@@ -92,6 +93,14 @@ class RecentWork:
             "last_operators": finished[-LAST_OPERATORS:],
             "memory": list(self.memory.values()),
         }
+
+    def forget_after(self, time_ns: int) -> "RecentWork":
+        """A copy as it was then. A report arrives after the spans of a job that has gone on."""
+        earlier = copy.copy(self)
+        earlier._recent = collections.deque(
+            batch.select(batch.start_ns <= time_ns) for batch in self._recent
+        )
+        return earlier
 
     def spans(self) -> list[Described]:
         return [span for batch in self._recent for span in self.describe(batch)]

@@ -9,6 +9,7 @@ NAMES = (
     "span_rate",
     "dumps",
     "pytorch",
+    "lines",
     "traces",
     "numbers",
     "c_span",

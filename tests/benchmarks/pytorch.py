@@ -80,7 +80,7 @@ def figures():
         trials = [step_times(folder, trial) for trial in range(7)]
         bare, *others = map(statistics.fmean, zip(*trials, strict=True))
         cases = {
-            "step time": {"at_most": 1.2, "aim": 1.05},
+            "step time": {"at_most": 1.2, "aim": 1.12},
             "step time, paused": {"at_most": 1.02},
             "paused after a capture": {"at_most": 1.02},
         }
@@ -130,6 +130,6 @@ def figures():
         run = collector.open_run(path)
         operators = sum(run.table("op_statistic")["Count"].to_pylist())
         each = size_bytes(path) / operators
-        yield Figure("disk for an operator", f"{each:.1f} B", "", each, " B", at_most=12, aim=5)
+        yield Figure("disk for an operator", f"{each:.1f} B", "", each, " B", at_most=12, aim=8)
         stored = f"{run.spans.stored:,} stored"
         yield Figure("spans dropped", stored, "", run.spans.dropped, "", at_most=0)

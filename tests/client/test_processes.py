@@ -70,4 +70,4 @@ def test_a_signal_waits_for_the_jobs_own_thread(prelude):
             print(*sorted(each.name.removeprefix("collector-") for each in threading.enumerate()))
     """)
     threads = cli("run", "--hang-timeout", 60, *job).stdout.split()
-    assert threads == ["MainThread", "link", *["memory"] * bool(prelude), "stacks"]
+    assert threads == ["MainThread", "link", *["memory"] * bool(prelude), "source", "stacks"]

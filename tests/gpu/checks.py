@@ -68,6 +68,10 @@ def kernels_are_those_of_torch_profiler(device):
     with_operator = [task for task in tasks(run) if task["origin"]]
     assert with_operator and all(ancestors(t, run)[-1] == t["origin"] for t in with_operator)
     assert any(ancestors(task, run)[0] == "Spin" for task in with_operator)
+    on_device = [row for row in rows(run, "lines") if row["Device(us)"]]
+    assert any("spin(" in row["Text"] or "_sleep(" in row["Text"] for row in on_device)
+    assert {row["Kernel"] for row in rows(run, "kernels")} <= set(theirs)
+    assert rows(run, "modules")[0]["Device Forward(us)"] > 0
     return f"{sum(theirs.values())} tasks in two steps, {len(with_operator)} with an operator"
 
 
@@ -148,5 +152,7 @@ def a_failed_assert_is_a_fault_and_reaches_the_job(device):
     ours, jobs = cli_json("faults", run.path, status=1)
     assert "device-side assert" in ours["cause"] and "device-side assert" in jobs["cause"]
     assert ours["step"] == 2 and "late" in ours["note"] and ours["launched_since_a_wait"]
+    assert ours["met_by_collector"] and not jobs["met_by_collector"]
+    assert ours["launched"] == jobs["launched"]
     assert "aten::index_select" in [each["name"] for each in ours["launched"]]
     return f"{len(ours['launched'])} suspects"

@@ -64,7 +64,7 @@ def test_a_rank_whose_calls_were_not_all_recorded_is_not_called_behind():
 
 def test_messages_are_matched_by_places_in_their_group():
     def member(place, **messages):
-        return Ledger(sizes={"7": 2}, own_places={"7": place}, **messages)
+        return Ledger(sizes={"7": 2}, own_places={"7": place}, waits_for_ranks=True, **messages)
 
     sender = member(0, sent={("7", 1): Message(3, 16)})
     assert verdicts(Ledger(), sender, member(1, received={("7", 0): Message(3, 16)})) == []
@@ -73,6 +73,13 @@ def test_messages_are_matched_by_places_in_their_group():
     [(_, blamed, text)] = verdicts(Ledger(), sender, member(1, received={("7", 0): Message(3, 32)}))
     assert blamed == [] and "sent 16 bytes as message 3, and rank 2 expected 32" in text
     assert verdicts(Ledger(), sender, member(1, received={("7", -1): Message(3, 16)})) == []
+
+
+def test_a_receive_that_is_only_posted_is_no_excuse():
+    posted = ledger(1, size=2, own_places={"0": 1}, received={("0", 0): Message(1, 16)})
+    assert [each[1] for each in verdicts(ledger(2, size=2), posted)] == [[1], []]
+    posted.waits_for_ranks = True  # now each waits for the other
+    assert [each[1] for each in verdicts(ledger(2, size=2), posted)] == [[], []]
 
 
 def test_entries_that_are_never_marked_do_not_look_stuck():
@@ -160,13 +167,14 @@ def test_a_rank_that_a_watchdog_aborts_says_whom_it_waited_for():
     assert found["ranks"] == [2]
 
 
-def test_a_timeout_of_the_backend_says_so_too():
+def test_a_timeout_blames_the_end_of_a_chain_through_a_group_that_it_never_used():
     body = """
-        group = dist.new_group()
-        dist.barrier(group)
-        group.set_timeout(datetime.timedelta(seconds=4))
-        if rank != 1: dist.all_reduce(x, group=group)
+        first, second = dist.new_group([0, 1]), dist.new_group([1, 2])
+        if rank == 0:
+            first.set_timeout(datetime.timedelta(seconds=4))
+            dist.all_reduce(x, group=first)
+        if rank == 1: dist.recv(x, 2, group=second)
     """
     with three_ranks(body):
-        [found] = told("exception", "rank 1 is behind")
-    assert found["ranks"] == [1]
+        found = told("exception", "rank 1 waits in turn, for rank 2")
+    assert [each["ranks"] for each in found] == [[2], []]

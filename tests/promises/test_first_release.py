@@ -74,3 +74,12 @@ def test_run_attaches_to_a_job_whose_environment_has_the_other_release(release, 
     done = cli("run", "-o", "r", sys.executable, "-c", code, env=environment)
     assert done.stdout.startswith(str(jobs_own))
     assert "aten::neg" in by_name(collector.open_run("r"))
+
+
+def test_an_old_service_is_sent_no_site_that_it_would_take_for_time(release, tmp_path):
+    job = "import torch; torch.ones(300, 300).mm(torch.ones(300, 300))"
+    with Service(tmp_path, prefix=["env", f"PYTHONPATH={release}"]) as service:
+        cli("run", "--address", service.address, "--name", "run", sys.executable, "-c", job)
+        run = service.closed_run()
+    product = by_name(run)["aten::mm"]
+    assert product["site"] is None and product["self_ns"] > product["duration_ns"] / 10

@@ -34,6 +34,15 @@ class Union:
             return None
         return min(int(s[0]) for s, _ in self._pieces), max(int(e[-1]) for _, e in self._pieces)
 
+    def length(self) -> int:
+        return sum(int((end - start).sum()) for start, end in self._stretches())
+
+    def intervals(self) -> tuple[Times, Times]:
+        """The starts and the ends of its separate intervals, in order."""
+        if not self._pieces:
+            return np.empty(0, np.int64), np.empty(0, np.int64)
+        return _merged(*map(np.concatenate, zip(*self._pieces, strict=True)))
+
     def within(self, low: Times, high: Times) -> Times:
         """The time that is covered in each window."""
         covered = np.zeros(len(low), np.int64)

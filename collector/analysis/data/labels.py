@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from collector.analysis.data.columns import Mask, numbers
 from collector.store.arrow_schemas import SCHEMAS
+from collector.vocabulary import names
+from collector.vocabulary.torch_operators import DISPATCH_PLUMBING
 
 UNKNOWN = "<unknown>"  # the name of a span whose label was lost with a damaged file
 
@@ -19,7 +21,13 @@ class Labels:
     def __init__(self, table: pa.Table) -> None:
         self._hashes, first = np.unique(numbers(table["label"]), return_index=True)
         unknown = pa.Table.from_pylist([{"name": UNKNOWN, "kind": "range"}], SCHEMAS["labels"])
-        self.table = pa.concat_tables([table.take(first), unknown]).combine_chunks()
+        table = pa.concat_tables([table.take(first), unknown])
+        # These only pass an operator on to Python code, and are none themselves.
+        is_plumbing = pc.is_in(table["name"], pa.array(DISPATCH_PLUMBING))
+        kinds = pc.if_else(is_plumbing, "api", table["kind"])
+        self.table = table.set_column(
+            table.column_names.index("kind"), "kind", kinds
+        ).combine_chunks()
 
     def __len__(self) -> int:
         return len(self.table)
@@ -36,6 +44,14 @@ class Labels:
     def is_python_call(self) -> Mask:
         """Python's calls, in a trace that has them. They would bury the modules and operators."""
         return self.is_in("level", "python") & ~self.is_kind("module")
+
+    def is_compilation(self) -> Mask:
+        return self.is_in("name", names.COMPILATION) | self.matching(r"\(dynamo_timed\)$")
+
+    def is_wait_for_data(self) -> Mask:
+        """If it is on the thread that steps. Another loads ahead, and keeps nobody waiting."""
+        is_a_fetch = self.matching(r"^enumerate\(DataLoader\)")
+        return is_a_fetch | self.is_in("name", names.LOADER_START, names.LOADER_QUEUE)
 
     def is_in(self, field: str, *values: str) -> Mask:
         found: Mask = pc.is_in(self[field], pa.array(values)).to_numpy(zero_copy_only=False)

@@ -4,14 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from collector.vocabulary.names import OWN_FOLDERS
+from collector.vocabulary.python_files import is_installed, is_machinery
 
-# Frames that are never the answer: Python's own, and those of torch, numpy and the collector.
-_MACHINERY = re.compile(
-    r"/lib(64)?/python3[.0-9t]*/(?!(site|dist)-packages/)|^<frozen |^<eval_with_key>"
-    rf"|/(site|dist)-packages/(torch|numpy|collector)/|/torchinductor_|{OWN_FOLDERS}"
-)
-_INSTALLED = re.compile(r"/(site|dist)-packages/")
 _IN_A_STACK = re.compile(r"(.*):([0-9]+) in (.*)")
 # In a group's traceback each line starts with bars. The source line is absent for `python -c`.
 _IN_A_TRACEBACK = re.compile(
@@ -48,6 +42,6 @@ def job_lines(lines: Sequence[Line]) -> list[Line]:
 
     If that is in an installed package, the innermost line of the user's own files follows.
     """
-    outside = [line for line in lines if not _MACHINERY.search(line.file)]
-    own = [line for line in outside if not _INSTALLED.search(line.file)]
+    outside = [line for line in lines if not is_machinery(line.file)]
+    own = [line for line in outside if not is_installed(line.file)]
     return list(dict.fromkeys([*outside[-1:], *own[-1:]]))

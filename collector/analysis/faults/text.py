@@ -34,6 +34,8 @@ def headline(report: Report) -> str:
     cause += f" in {report['kernel']}" if report["kind"] == "kernel" else ""
     recovered = f" (recovered: {report['recovered']})" if report.get("recovered") else ""
     verb = "died or was cut off" if "lost" in report else _VERBS.get(report["kind"], report["kind"])
+    if report.get("met_by_collector"):
+        verb = "had a device error, which collector's own wait met"
     return f"{who} {verb}{step}: {cause}{recovered}"
 
 

@@ -18,7 +18,7 @@ from collector.text.units import duration
 _HOST_WAITS = {
     step_time.DATA: ("waits for input", "More loader workers, or cheaper loading, would help."),
     step_time.GARBAGE: ("collects garbage", "gc.freeze() after set-up often helps."),
-    step_time.COMPILATION: ("compiles", "TORCH_LOGS=recompiles says why."),
+    step_time.COMPILATION: ("compiles", "`summary --table compilations` says why."),
 }
 
 

@@ -3,7 +3,7 @@
 import concurrent.futures
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import pyarrow as pa
@@ -12,6 +12,8 @@ from collector.analysis.data.columns import Columns, Mask
 from collector.analysis.data.dataset import Dataset, Selection
 from collector.analysis.data.labels import Labels
 from collector.errors import ServiceError
+
+T = TypeVar("T")
 
 
 @attrs.frozen(kw_only=True)
@@ -45,6 +47,10 @@ class Inputs:
     @property
     def selection(self) -> Selection:
         return self._dataset.selection
+
+    def once(self, compute: Callable[[Dataset], T]) -> T:
+        """For work that several tables share. What that reads need not be declared."""
+        return self._dataset.once(compute)
 
     def with_following_steps(self) -> "Inputs":
         return Inputs(self._dataset.with_following_steps(), self._needs)

@@ -9,7 +9,7 @@ from collector.analysis.data.cells import INTEGER, REAL, TEXT, from_rows
 from collector.analysis.data.columns import Mask
 from collector.analysis.data.dataset import Dataset
 from collector.analysis.data.summaries import Histograms, Summary, histograms, summaries
-from collector.vocabulary.names import GARBAGE_COLLECTION
+from collector.vocabulary.names import GARBAGE_COLLECTION, OWN_SAMPLING, OWN_WAIT
 
 
 def operators(dataset: Dataset, rows: int) -> pa.Table:
@@ -29,7 +29,7 @@ def operators(dataset: Dataset, rows: int) -> pa.Table:
 def ranges(dataset: Dataset, rows: int) -> pa.Table:
     labels = dataset.labels
     wanted = labels.is_kind("range", "module") & ~labels.is_in("level", "python")
-    wanted &= ~labels.is_in("name", GARBAGE_COLLECTION)
+    wanted &= ~labels.is_in("name", GARBAGE_COLLECTION, OWN_SAMPLING, OWN_WAIT)
     cells = (
         (name, each.count, *(ns / 1000 for ns in (each.total, each.self_ns, each.median, each.p99)))
         for name, each in _by_name(dataset, wanted, labels["name"], "duration_ns")[:rows]

@@ -1,7 +1,6 @@
 """Where the time goes in a step."""
 
 import collections
-import re
 
 import attrs
 import numpy as np
@@ -10,6 +9,7 @@ import pyarrow as pa
 from collector.analysis.data.columns import grouped, numbers, pick
 from collector.analysis.data.dataset import Dataset
 from collector.analysis.data.intervals import Union
+from collector.analysis.data.processes import processes
 from collector.vocabulary import names
 from collector.vocabulary.kinds import NONE
 
@@ -21,13 +21,13 @@ DEVICE = "waiting for the device"
 SAMPLING = "sampling kernels, by collector"
 OPERATORS = "operators"
 COMMUNICATION = "communication"
-_OWN_WAIT = "our own wait for the device"
+OWN_WAIT = "waiting for the device, by collector"  # the job would have had to wait later
 _BLOCKED = "blocked in a collective"
 # Where several apply at once, on any of the process's threads, the first one takes the time.
 ACTIVITIES = (
     COMPILATION,
     GARBAGE,
-    _OWN_WAIT,
+    OWN_WAIT,
     SAMPLING,
     DATA,
     DEVICE,
@@ -49,6 +49,12 @@ class StepTime:
     durations_ns: np.ndarray
     spent_ns: dict[str, np.ndarray]  # in each step, by activity; they add up to its duration
 
+    @property
+    def undisturbed_ns(self) -> np.ndarray:
+        """The steps' lengths without what the collector has added."""
+        lengths: np.ndarray = self.durations_ns - self.spent_ns[OWN_WAIT] - self.spent_ns[SAMPLING]
+        return lengths
+
 
 def step_times(dataset: Dataset) -> list[StepTime]:
     found = [each for partition in dataset.gather(_step_times) for each in partition]
@@ -60,10 +66,12 @@ def _step_times(dataset: Dataset) -> list[StepTime]:
     activity = _activities(dataset)
     steps = dataset.whole_steps(["start_ns", "duration_ns"])
     unions: dict[int, list[Union]] = collections.defaultdict(lambda: [Union() for _ in ACTIVITIES])
-    for chunk in dataset.spans(["device", "start_ns", "duration_ns"], activity != NONE):
+    for chunk in dataset.spans(["device", "thread", "start_ns", "duration_ns"], activity != NONE):
         for (client,), own in grouped(pick(chunk, chunk["device"] == NONE), "client"):
             doing = activity[own["label"]]
-            for each in np.flatnonzero(np.bincount(doing)).tolist():
+            is_ahead = ~dataset.once(processes)[client].is_main(own["thread"])
+            doing[is_ahead & (doing == ACTIVITIES.index(DATA))] = NONE
+            for each in np.flatnonzero(np.bincount(doing + 1)[1:]).tolist():
                 unions[client][each].add(
                     own["start_ns"][doing == each], own["duration_ns"][doing == each]
                 )
@@ -86,7 +94,6 @@ def _step_times(dataset: Dataset) -> list[StepTime]:
             covered = so_far.within(low, high) if union.extent else before
             spent[name] = covered - before
         spent[COMMUNICATION] += spent.pop(_BLOCKED)
-        spent[DEVICE] += spent.pop(_OWN_WAIT)  # the job would have had to wait later
         spent[outside] = high - low - covered
         found.append(StepTime(dataset.clients[client].rank, step, high - low, spent))
     return found
@@ -125,10 +132,10 @@ def _activities(dataset: Dataset) -> np.ndarray:
     if dataset.has_device_tasks or names.ACCELERATOR in dataset.table("facts")["name"].to_pylist():
         waits += "|^aten::(_local_scalar_dense|nonzero)$"  # they wait for a result
     tests = {
-        COMPILATION: labels.matching(rf"^{re.escape(names.COMPILATION)}$|\(dynamo_timed\)$"),
+        COMPILATION: labels.is_compilation(),
         GARBAGE: labels.is_in("name", names.GARBAGE_COLLECTION, "Python GC"),
-        DATA: labels.matching(rf"^(enumerate\(DataLoader\)|{re.escape(names.LOADER_START)})"),
-        _OWN_WAIT: labels.is_in("name", names.OWN_WAIT),
+        DATA: labels.is_wait_for_data(),
+        OWN_WAIT: labels.is_in("name", names.OWN_WAIT),
         SAMPLING: labels.is_in("name", names.OWN_SAMPLING),
         DEVICE: labels.matching(waits) | labels.is_in("name", names.FULL_QUEUE),
         _BLOCKED: labels.matching("^_?c10d"),

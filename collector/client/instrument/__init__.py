@@ -21,6 +21,7 @@ from collector.client.process.warn import warn_once
 from collector.client.recording.bridge import Bridge
 from collector.client.recording.exceptions import is_ours
 from collector.client.recording.open_span import OpenSpan, Scope
+from collector.client.sampler.sampler import withdraw_file
 
 __all__ = [
     "Block",
@@ -41,4 +42,5 @@ __all__ = [
     "span_classes_in_python",
     "start_thread",
     "warn_once",
+    "withdraw_file",
 ]

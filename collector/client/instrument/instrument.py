@@ -43,6 +43,10 @@ class Instrument:
         recorder = self._recorder
         return recorder.gate.admits_launches(recorder.step)
 
+    def records_step(self, step: int) -> bool:
+        """The same as `is_recording`, for a row about an earlier step."""
+        return self._recorder.gate.admits(step)
+
     def on_change(self, listener: Callable[[], None]) -> None:
         """Has `listener` called, on any thread, when the step or the options have changed."""
         self._recorder.on_change.append(listener)

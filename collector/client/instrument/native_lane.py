@@ -15,6 +15,7 @@ class NativeLane:
     """The lane of the client's memory that is for native code, as `native/ring.h` takes it.
 
     Holding this keeps the memory mapped. The ids of native spans begin after `last_id`.
+    `sites` is the address of a `collector_sites`, of `client/sampler/c/sites.h`, or 0.
     """
 
     def __init__(self, recorder: Recorder) -> None:
@@ -24,7 +25,13 @@ class NativeLane:
         self.memory = ctypes.byref(ctypes.c_char.from_buffer(memory.memory))
         self.geometry = (ctypes.c_uint64 * len(sizes))(*sizes)
         self.last_id = recorder.last_id + _ID_MARGIN
+        self.sites = recorder.sampler().address
         self._recorder = recorder
+
+    @property
+    def may_write_sites(self) -> bool:
+        """Whether a record may have a site. It can change whenever the options can."""
+        return self._recorder.may_write_sites
 
     def connect(self, bridge: Bridge) -> None:
         """From now on Python's spans nest with the native ones. Launches are counted from zero."""

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import time
+from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
@@ -29,9 +30,10 @@ _VISIBLE_DEVICE_VARIABLES = (
 )
 
 
-def rank() -> int:
+def rank(environment: Mapping[str, str] | None = None) -> int:
+    """By this process's environment, or by another's."""
     for name in _RANK_VARIABLES:
-        value = os.environ.get(name, "")
+        value = (os.environ if environment is None else environment).get(name, "")
         if value.isdecimal() and len(value) <= 10 and int(value) < 2**31:
             return int(value)
     return 0

@@ -86,6 +86,7 @@ def import_client(*, is_remote: bool = False) -> None:
     with IMPORTING:
         for name in _PARTS:
             importlib.import_module(f"collector.client.recording.{name}")
+        importlib.import_module("collector.client.sampler.sampler").native()
         for name in _FOR_NETWORKS if is_remote else ():
             importlib.import_module(name)
         _is_loaded = True

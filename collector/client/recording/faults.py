@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import time
 import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -57,12 +58,14 @@ def report_met(recorder: Recorder, error: BaseException) -> None:
     """For an error that our own code has met. Its traceback is the job's stack at this moment."""
     stack = [each for each in traceback.extract_stack() if not is_ours(each.filename)]
     lines = [*traceback.format_list(stack), *traceback.format_exception_only(error)]
-    _send(recorder, error, "".join(lines), NONE, recorder.step)
+    _send(recorder, error, "".join(lines), NONE, recorder.step, time.monotonic_ns())
 
 
-def _send(recorder: Recorder, error: BaseException, whole: str, span: int, step: int) -> None:
+def _send(
+    recorder: Recorder, error: BaseException, whole: str, span: int, step: int, met_ns: int = NONE
+) -> None:
     text = "".join(traceback.format_exception_only(error)).strip()[:4096]
-    recorder.send(Raised(text=text, traceback=whole[-65_536:], span=span, step=step))
+    recorder.send(Raised(text=text, traceback=whole[-65_536:], span=span, step=step, met_ns=met_ns))
 
 
 def send_checked(

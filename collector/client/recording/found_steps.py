@@ -9,7 +9,7 @@ from collector.client.process.interrupts import complete
 from collector.client.recording.open_span import OpenSpan, new_span
 from collector.client.recording.recorder import Recorder
 from collector.protocol.shm.layout import FLAG_SHIFT
-from collector.vocabulary.kinds import DECIDED
+from collector.vocabulary.kinds import DECIDED, NONE
 
 
 @attrs.define
@@ -19,10 +19,11 @@ class _FoundStep:
     span: OpenSpan
     busy_ns: int
     was_admitted: bool = False
+    is_put_off: bool = False
 
 
 class FoundSteps:
-    """A row of steps, each of which begins as the one before it ends.
+    """A row of steps, each of which begins as the one before it ends, unless it is put off.
 
     They are no span's parent: one may end in the middle of any of the job's ranges. One thread at
     a time may call this.
@@ -40,17 +41,33 @@ class FoundSteps:
         if self._step is None:
             complete(self._begin, self._next_step(0))
 
-    def advance(self, count: int) -> None:
-        """Ends the current step, and begins the one whose number is `count` higher."""
+    def advance(self, began_ns: int | None = None) -> None:
+        """Ends the current step and begins the next: now, or as of an earlier time."""
+        self.resume()
         if (ended := self._step) is not None:
-            following = self._next_step(ended.span.step + count)
+            following = self._next_step(ended.span.step + 1, began_ns)
             self._prepare_record(ended, following)
             complete(self._replace, ended, following)
 
-    def _next_step(self, number: int) -> _FoundStep:
+    def put_off(self) -> None:
+        """For a step that has done nothing yet. Until `resume`, what is recorded is in no step."""
+        if self._step is not None and not self._recorder.steps.are_marked:
+            self._step.is_put_off = True
+            self._recorder.set_step(NONE)
+
+    def resume(self, began_ns: int | None = None) -> None:
+        """A step that was put off begins after all: now, or as of an earlier time."""
+        if (step := self._step) is not None and step.is_put_off:
+            anew = self._next_step(step.span.step, began_ns)
+            step.span.start_ns, step.busy_ns = anew.span.start_ns, anew.busy_ns
+            if not self._recorder.steps.are_marked:
+                self._recorder.set_step(step.span.step)
+            step.is_put_off = False
+
+    def _next_step(self, number: int, began_ns: int | None = None) -> _FoundStep:
         recorder = self._recorder
         span = new_span(recorder.root)
-        span.start_ns, span.step = monotonic_ns(), number
+        span.start_ns, span.step = began_ns or monotonic_ns(), number
         busy_ns = recorder.bridge.outermost_ns() if recorder.bridge else recorder.root.child_ns
         return _FoundStep(span, busy_ns)
 

@@ -24,6 +24,7 @@ from collector.client.recording.exceptions import Origin, Origins, may_be_from_a
 from collector.client.recording.open_span import OpenSpan, Scope, pack_open, root_span, stand_in
 from collector.client.recording.steps import Steps
 from collector.client.recording.writer import BLOCK_WITHOUT_SERVICE_S, OnFull, Writer
+from collector.client.sampler.sampler import Sampler, withdraw_file
 from collector.client.shared_memory import SharedMemory
 from collector.client.transport.reconnecting_link import Link
 from collector.errors import InputError, ServiceError, suggest
@@ -34,6 +35,7 @@ from collector.protocol.packets import (
     Flushed,
     Hello,
     Identity,
+    Note,
     Numbered,
     Packet,
     Progress,
@@ -103,6 +105,9 @@ class Recorder:
         self.dump_calls = itertools.count()
         self.dump_stalled_at: int | None = None
         self.was_welcomed = False
+        self.may_write_sites = False  # a service of the first release would misread them
+        self._sampler: Sampler | None = None
+        self._making_a_sampler = threading.RLock()
         self._capture = capture
         self._configuring = threading.Lock()
         self._has_own_rule = False  # for want of the service's
@@ -116,6 +121,28 @@ class Recorder:
                 self._adopt(self._capture)
                 self.kinds, self._has_own_rule = frozenset(self.options.kinds), True
 
+    def take_lines(self) -> None:
+        """For the one client that stands for the whole process. Call it on a thread of ours."""
+        withdraw_file(for_children_too=False)
+        self.on_change.append(self._update_sampler)
+        self._update_sampler()
+
+    def sampler(self) -> Sampler:
+        """It is made once lines are wanted, or a framework's sites."""
+        with self._making_a_sampler:
+            if self._sampler is None:
+                self._sampler = Sampler(self.shared_memory, self.add_rows)
+            return self._sampler
+
+    def _update_sampler(self) -> None:
+        has_lines = self.options.lines == "on"
+        if sampler := self._sampler or (has_lines and self.sampler()):
+            is_recording = self.gate.admits_launches(self.step)
+            sampler.set(self.step, has_lines=has_lines, is_recording=is_recording)
+            if has_lines and sampler.problem:
+                self.send(Note(text=sampler.problem))
+                sampler.problem = ""
+
     def _on_packet(self, packet: Packet) -> None:
         with self._configuring:
             self._obey(packet)
@@ -123,6 +150,8 @@ class Recorder:
     def _obey(self, packet: Packet) -> None:
         if isinstance(packet, Welcome):
             self.was_welcomed, self._has_own_rule = True, False
+            self.may_write_sites = packet.sites or not packet.shared
+            self._changed()
         elif isinstance(packet, Enable):
             self.kinds = frozenset(packet.kinds)
             self.thread = threading.local()
@@ -368,6 +397,8 @@ class Recorder:
     def close(self, *, is_exiting: bool) -> None:
         """A process that is exiting need not wait for the service, which watches it to its end."""
         link = self.link
+        if self._sampler is not None:
+            self._sampler.close()
         if is_exiting:
             self.stacks.refresh()
         else:
@@ -389,7 +420,7 @@ class Recorder:
         """In a forked child, where this recorder is the parent's."""
         self.link.abandon()
         self.writer.abandon(self.shared_memory)
-        self.rule = self.bridge = None
+        self.rule = self.bridge = self._sampler = None
         self.on_change, self.steps.on_begin, self.steps.on_end = [], [], []
 
 

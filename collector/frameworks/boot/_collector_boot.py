@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+import _collector_sampling
 from _collector_frameworks import FRAMEWORKS
 from _collector_imports import when_imported
 
@@ -22,6 +23,10 @@ def start() -> None:
     sys.meta_path.append(_Lender())
     for library in FRAMEWORKS:
         when_imported(library, lambda _, library=library: _attach(library))
+    try:  # noqa: SIM105 - contextlib is slow to import
+        _collector_sampling.start()
+    except Exception:
+        pass  # the process goes on unsampled, and a run with no lines says what it takes
 
 
 def _home() -> dict[str, Any]:

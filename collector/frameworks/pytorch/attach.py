@@ -47,16 +47,20 @@ def attach(instrument: Instrument, *, is_late: bool) -> Callable[[], None]:
                 _resume(outer)
 
     try:
-        _start(instrument, _live_optimizers() if is_late else [])
+        _start(instrument, _live_objects() if is_late else [])
     except BaseException:
         undo()
         raise
     return undo
 
 
-def _start(instrument: Instrument, optimizers: list[object]) -> None:
+def _start(instrument: Instrument, earlier: list[object]) -> None:
+    """`earlier` are the optimizers and the modules that the job has made already."""
     _install()
     observer = _new_observer(instrument)
+    optimizers = [each for each in earlier if isinstance(each, torch.optim.Optimizer)]
+    for model in earlier:
+        safely(patches.watch_model, model)
     for optimizer in optimizers:
         patches.watch_optimizer(optimizer)
     tracker = Tracker(instrument, observer, optimizers)
@@ -94,8 +98,9 @@ def _detach() -> None:
         safely(tracker.close)
 
 
-def _live_optimizers() -> list[object]:
-    return [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)]
+def _live_objects() -> list[object]:
+    wanted = (torch.optim.Optimizer, torch.nn.Module)
+    return [each for each in gc.get_objects() if issubclass(type(each), wanted)]
 
 
 @functools.cache

@@ -7,6 +7,9 @@ read only when the counters stand still.
 """
 
 import json
+import linecache
+import sys
+import threading
 from collections.abc import Iterable, Mapping
 from time import monotonic
 from typing import Any
@@ -15,9 +18,10 @@ import torch
 
 from collector.client.instrument import Instrument
 from collector.frameworks.pytorch.device import graphs
-from collector.vocabulary.names import COLLECTIVES
+from collector.vocabulary.names import COLLECTIVES, GROUPS, WAITS_FOR_RANKS
 
 STILL_S = 5.0  # or a quarter of the hang timeout, if that is less
+WAITING_S = 1.0
 MAX_GROUPS = 32  # the latest to be used
 _DUMPS = ("_dump_nccl_trace_json", "_dump_fr_trace_json")  # NCCL's, and the other backends'
 
@@ -29,11 +33,28 @@ class FlightRecorder:
         self._instrument = instrument
         self._counters: list[object] = []
         self._changed_at = monotonic()
-        self._has_told = False
+        self._has_told = self._is_waiting = False
+        self._groups: set[str] = set()
 
     def look(self) -> None:
         if self._instrument.process.is_helper or not _is_distributed():
             return
+        self._tell_of_groups()
+        self._tell_of_progress()
+        is_waiting = monotonic() - self._changed_at >= WAITING_S and _is_in_a_wait()
+        if is_waiting != self._is_waiting:
+            self._is_waiting = is_waiting
+            self._instrument.add_fact(WAITS_FOR_RANKS, "yes" if is_waiting else "no")
+
+    def _tell_of_groups(self) -> None:
+        """Else a rank that has never used a group could not be known to be missing from it."""
+        names = list(torch.distributed.distributed_c10d._world.pg_names.items())
+        new = {name: (each.size(), each.rank()) for each, name in names if name not in self._groups}
+        if new:
+            self._groups.update(new)
+            self._instrument.add_fact(GROUPS, json.dumps(new))
+
+    def _tell_of_progress(self) -> None:
         counters = [each.get("pg_status") for each in _dumps(with_entries=False)]
         if counters != self._counters:
             self._counters, self._changed_at = counters, monotonic()
@@ -71,6 +92,15 @@ def progress_by_group(entries: Iterable[Mapping[str, Any]]) -> dict[str, dict[st
         elif seq > group["finished"] and not group["next"]:
             group["next"] = entry["profiling_name"]
     return dict(list(groups.items())[-MAX_GROUPS:])
+
+
+def _is_in_a_wait() -> bool:
+    """Whether the main thread is in a call that waits for other ranks. `irecv` alone is none."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    if frame is None:
+        return False
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    return "/torch/distributed/" in file or ".wait()" in linecache.getline(file, line)
 
 
 def _is_distributed() -> bool:

@@ -19,13 +19,13 @@ from collector.client.instrument import (
     span_classes_in_python,
 )
 from collector.frameworks.boot._collector_imports import when_imported
+from collector.frameworks.pytorch import phase_hooks
 from collector.frameworks.pytorch.device.accelerator import backend_modules
 from collector.frameworks.pytorch.device.graphs import graph_classes
 from collector.frameworks.pytorch.hooks import Exits, outside_graphs, safely, untraced, wrapped
 from collector.frameworks.pytorch.structure import module_spans
 from collector.frameworks.pytorch.tracker import Tracker
 from collector.vocabulary.names import (
-    COMPILATION,
     DATA_WORKER,
     GARBAGE_COLLECTION,
 )
@@ -47,6 +47,11 @@ def _hook(owner: object, name: str, hook: Callable[..., object], arguments: int 
 def install() -> None:
     for patch in (_modules, _optimizers, _waits, _ranks, _profilers, _devices, _own_spans):
         safely(patch)
+    safely(phase_hooks.install, _hook)
+
+
+def watch_model(model: object) -> None:
+    phase_hooks.watch_generate(_hook, type(model))
 
 
 def _modules() -> None:
@@ -60,6 +65,7 @@ def _modules() -> None:
     def adopt(parent: Any, _: str, child: Any) -> None:
         if child is not None:
             safely(module_spans.NAMES.adopt, parent, child)
+            safely(watch_model, parent)
 
     hook = outside_graphs(adopt)
     torch.nn.modules.module.register_module_module_registration_hook(hook)
@@ -87,8 +93,13 @@ def watch_optimizer(optimizer: object) -> None:
 
 
 def _waits() -> None:
-    _hook(torch.utils.data.DataLoader, "__iter__", Tracker.data)
-    _hook(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", Tracker.batch)
+    def take_batch(tracker: Tracker, exits: Exits, iterator: object) -> None:
+        tracker.batch(exits, iterator)
+        if tracker.queues.notice_batch():
+            phase_hooks.watch_queues(_hook)
+
+    _hook(torch.utils.data.DataLoader, "__iter__", Tracker.data, 1)
+    _hook(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", take_batch, 1)
 
     def serve_data(tracker: Tracker, _: Exits) -> None:
         tracker.instrument.process.become_helper(DATA_WORKER)
@@ -125,13 +136,12 @@ def _time_compilation(module: Any) -> None:
 
     def end_span() -> None:
         if tracker is not None:
-            safely(tracker.end, COMPILATION)
+            safely(tracker.end_compiling)
 
     def start(*arguments: Any) -> None:
         try:
             if tracker is not None:
-                safely(tracker.windows.pass_over)
-                safely(tracker.begin, COMPILATION)
+                safely(tracker.begin_compiling)
             on_start(*arguments)
         except BaseException:
             complete(end_span)

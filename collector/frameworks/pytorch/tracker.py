@@ -1,6 +1,7 @@
 """Follows a job's structure for one client: modules, steps, backward passes and waits."""
 
 import collections
+import ctypes
 import threading
 from collections.abc import Iterable
 from time import monotonic_ns
@@ -19,13 +20,19 @@ from collector.frameworks.pytorch.hooks import Exits, safely
 from collector.frameworks.pytorch.memory_sampler import MemorySampler
 from collector.frameworks.pytorch.numerics.tensor_checker import TensorChecker
 from collector.frameworks.pytorch.operators.observer import Observer
+from collector.frameworks.pytorch.structure.compiles import Compiles
+from collector.frameworks.pytorch.structure.interludes import Interludes
+from collector.frameworks.pytorch.structure.loader_queues import LoaderQueues
 from collector.frameworks.pytorch.structure.module_spans import ModuleSpans
 from collector.frameworks.pytorch.structure.step_finder import StepFinder
 from collector.vocabulary.kinds import NONE
 from collector.vocabulary.labels import Meaning
 from collector.vocabulary.names import (
     BACKWARD,
+    COMPILATION,
+    GENERATE,
     HOOK,
+    LOADER_QUEUE,
     LOADER_START,
 )
 
@@ -34,7 +41,7 @@ class _Thread(threading.local):
     """What one thread is in the middle of."""
 
     def __init__(self) -> None:
-        self.in_update = self.has_stepped = False
+        self.in_update = self.has_stepped = self.generates = False
         self.optimizers: list[object] = []  # that are stepping, or have inside the one that is
         self.spans: dict[str, OpenSpan] = {}  # that one callback begins and another ends
 
@@ -57,6 +64,10 @@ class Tracker:
         self.windows = DeviceWindows(instrument, observer)
         self._marks: collections.deque[tuple[int, int, str]] = collections.deque()
         self._marks_lock = threading.Lock()
+        self.interludes = Interludes(instrument, self.steps.cycle, self.windows.pass_over)
+        self.queues = LoaderQueues()
+        self._compiles = Compiles(instrument)
+        self._compiler_depth: ctypes.c_int32 | None = None  # of the thread that compiles
         self._flight_recorder = FlightRecorder(instrument)
         self._memory = MemorySampler(instrument, self._with_each_sample)
         self._thread = _Thread()
@@ -70,6 +81,7 @@ class Tracker:
 
     def close(self) -> None:
         self.windows.close()
+        self.interludes.close()
         self._memory.close()
         if self.observer.has_shed_shapes:
             self.instrument.note("shapes varied too much; later new ones were left out.")
@@ -98,8 +110,9 @@ class Tracker:
         self.steps.cycle.add(optimizer)
         self._switch_modules()
 
-    def before_call(self) -> None:
+    def before_call(self, module: Any) -> None:
         self.steps.notice_work()
+        self.interludes.before_call(module)
         self.windows.before_call()
         if self._forward_step != self.instrument.steps.current:
             self._forward_step = self.instrument.steps.current
@@ -107,17 +120,19 @@ class Tracker:
 
     def after_call(self) -> None:
         self.windows.after_call()
+        self.interludes.after_call()
         self._switch_modules()
 
     def backward(self, exits: Exits, roots: object) -> None:
         self.steps.notice_work()
+        # A checkpoint runs one pass inside another.
+        if is_outermost := torch._C._current_graph_task_id() == -1:
+            self.interludes.notice_training()
         if self.checker.is_on:
             safely(self.checker.before_backward, roots)
         exits.append(lambda: self._mark("backward_end"))
         self._range(exits, BACKWARD)
-        if (
-            torch._C._current_graph_task_id() == -1
-        ):  # else it is inside another, as for a checkpoint
+        if is_outermost:
             exits.append(self.observer.leave_backward)
             self.observer.enter_backward()
 
@@ -137,7 +152,8 @@ class Tracker:
         graphs.end_capture(graph)
         self.observer.update()
 
-    def batch(self, exits: Exits) -> None:
+    def batch(self, exits: Exits, iterator: object) -> None:
+        self.interludes.before_fetch(getattr(iterator, "_dataset", None))
         if self.checker.is_on:
             exits.append(lambda: self.checker.take_batch(exits.result))
 
@@ -149,9 +165,36 @@ class Tracker:
         if self.checker.is_on and scaler.is_enabled():
             self.checker.before_scaling(exits, loss)
 
-    def data(self, exits: Exits) -> None:
+    def data(self, exits: Exits, loader: object) -> None:
         self.steps.notice_work()
+        self.interludes.before_fetch(getattr(loader, "dataset", None))
         self._range(exits, LOADER_START)
+
+    def take_from_queue(self, exits: Exits, queue: object) -> None:
+        if self.queues.is_fed(queue):
+            self.queues.notice_batch()  # it may pass them on
+            self._range(exits, LOADER_QUEUE)
+
+    def generate(self, exits: Exits) -> None:
+        thread = self._thread
+        if not thread.generates:  # a wrapper's method calls its model's
+            exits.append(lambda: setattr(thread, "generates", False))
+            thread.generates = True
+            self._range(exits, GENERATE)
+
+    def begin_compiling(self) -> None:
+        """The compiler runs operators on fake tensors, and those are not the job's."""
+        self.windows.pass_over()
+        self.begin(COMPILATION)
+        depth = self.observer.busy_depth()
+        if self._compiler_depth is None:
+            self._compiler_depth, depth.value = depth, depth.value + 1
+
+    def end_compiling(self) -> None:
+        if (depth := self._compiler_depth) is not None:
+            self._compiler_depth, depth.value = None, depth.value - 1
+        self.end(COMPILATION)
+        self._compiles.after_compiling()
 
     def _range(self, exits: Exits, name: str) -> None:
         instrument = self.instrument
@@ -184,8 +227,9 @@ class Tracker:
                 if was_skipped and self.checker.is_on:
                     safely(self.checker.before_update, optimizer, scaler)
             finally:
-                if exits.error is None:  # an update that fails ends no step
-                    self.steps.notice_update(optimizers)
+                # An update that fails ends no step.
+                if exits.error is None and self.steps.notice_update(optimizers):
+                    self.interludes.notice_step_end()
 
         if is_outermost := not thread.in_update:
             exits.append(after_update)
@@ -198,6 +242,7 @@ class Tracker:
                 safely(self.checker.before_update, optimizer)
         if is_outermost:
             self.steps.notice_work()
+            self.interludes.notice_training()
 
     def _mark(self, name: str) -> None:
         step = self.instrument.steps.current
@@ -207,6 +252,7 @@ class Tracker:
     def _with_each_sample(self) -> None:
         self._send_marks()
         safely(self._flight_recorder.look)
+        safely(self._compiles.look)
 
     def _send_marks(self) -> None:
         """Many at once: a packet for each mark would add half a percent to a step."""

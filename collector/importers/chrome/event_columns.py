@@ -20,6 +20,7 @@ UNKNOWN_PHASE = "an event of unknown phase was skipped"
 MAX_KEPT_ARGUMENTS = 200_000  # as attributes, each of up to 2 KiB
 COMPLETE, BEGIN, END = range(3)
 _PHASES = {"X": COMPLETE, "B": BEGIN, "E": END, "b": BEGIN, "e": END, "S": BEGIN, "F": END}
+_TO_BACKWARD = ("fwdbwd", "forward_backward")
 _TIMELESS = frozenset("iInstfpTPNODVvRc()=")  # instants, flows, samples and objects
 
 
@@ -81,11 +82,13 @@ class Gatherer:
         self._add_names(by_phase["M"])
         self._add_samples(by_phase["C"])
         self._add_memory([e for e in by_phase["i"] if e.name == "[memory]"])
-        self._add_flows([e for e in by_phase["s"] + by_phase["f"] if e.cat == "async_npu"])
+        flows = by_phase["s"] + by_phase["f"]
+        self._add_flows("flows", [e for e in flows if e.cat == "async_npu"])
+        self._add_flows("backward flows", [e for e in flows if e.cat in _TO_BACKWARD])
         self.special += [_detached(e) for e in by_phase["t"] if e.cat == "Data_aug Bound"]
 
     def columns(self, what: str) -> Columns | None:
-        """`spans`, `samples`, `memory` or `flows`, once."""
+        """`spans`, `samples`, `memory`, `flows` or `backward flows`, once."""
         blocks = self._blocks.pop(what, None)
         if not blocks:
             return None
@@ -181,9 +184,9 @@ class Gatherer:
                 }
             )
 
-    def _add_flows(self, events: list[Event]) -> None:
+    def _add_flows(self, what: str, events: list[Event]) -> None:
         if count := len(events):
-            self._blocks["flows"].append(
+            self._blocks[what].append(
                 {
                     "flow": self.flow_ids.of((bytes(event.id) for event in events), count),
                     "is_start": np.array([event.ph == "s" for event in events]),

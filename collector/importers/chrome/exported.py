@@ -36,6 +36,7 @@ class _Arguments(msgspec.Struct, gc=False):
     stream: int | None = None
     task: int | None = None
     blocks: int | None = None
+    site: int | None = None
     unfinished: bool = False
     op_type: str = ""
     engine: str = ""

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from collector.importers.chrome.ascend_timeline import Timeline
 from collector.importers.chrome.event_columns import Gatherer
+from collector.importers.chrome.sites import add_sites
 from collector.importers.infer import nesting
 from collector.importers.trace import Columns, Trace, nearest
 from collector.vocabulary.kinds import NONE
@@ -45,6 +46,7 @@ def link(trace: Trace, gathered: Gatherer, ascend: Timeline, step_numbers: Rows)
         spans["step"] = nesting.step_at(start, starts, ends, numbers)
     if not ascend:
         _name_origins(trace, np.where(on_device, nearest(is_op, parent), NONE))
+        add_sites(trace, track, gathered.columns("backward flows"))
 
     tracks = list(gathered.tracks)
     spans["thread"] = np.where(on_device, NONE, _threads(trace, gathered, host_track)[track])

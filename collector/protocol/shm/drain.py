@@ -39,11 +39,13 @@ from collector.protocol.shm.layout import (
     RECORD_DTYPE,
     REMAINS,
     SENT_WORDS,
+    SITE_MARK_SHIFT,
+    SITE_SHIFT,
     SPANS,
     Lane,
     tail_word,
 )
-from collector.vocabulary.kinds import UNFINISHED
+from collector.vocabulary.kinds import NONE, UNFINISHED
 
 BATCH_SPANS = 16_384  # 1 MiB of records, which stays in the cache while it is split into columns
 BATCH_BYTES = 1 << 20
@@ -301,6 +303,7 @@ def _spans(records: Column, *, channel: int = 0, seq: int = 0, finished: bool = 
     start_ns = records["start_ns"].copy()
     duration_ns = records["end_ns"] - start_ns
     label = records["label"].copy()
+    child_ns, site = _without_site(records["child_ns"].copy())
     return Spans(
         channel=channel,
         seq=seq,
@@ -310,9 +313,20 @@ def _spans(records: Column, *, channel: int = 0, seq: int = 0, finished: bool = 
         start_ns=start_ns,
         duration_ns=duration_ns,
         # Children in concurrent tasks can add up to more than their parent.
-        self_ns=np.maximum(duration_ns - records["child_ns"], 0) if finished else None,
+        self_ns=np.maximum(duration_ns - child_ns, 0) if finished else None,
         id=records["id"].copy(),
         parent=records["parent"].copy(),
         step=records["step"].copy(),
         thread=records["thread"].astype(np.int64),
+        site=site,
     )
+
+
+def _without_site(words: Column) -> tuple[Column, Column | None]:
+    """The children's time of each record, and its site."""
+    if not words.max(initial=0) >> SITE_MARK_SHIFT:
+        return words, None
+    has_site = words >> SITE_MARK_SHIFT == 1
+    site = (words ^ 1 << SITE_MARK_SHIFT) >> SITE_SHIFT
+    child_ns = np.where(has_site, words & (1 << SITE_SHIFT) - 1, words)
+    return child_ns, np.where(has_site, site, NONE).astype(np.int32)

@@ -45,6 +45,8 @@ RECORD_DTYPE = np.dtype(
     ]
 )
 FLAG_SHIFT = 24
+# If the top two bits of `child_ns` are 01, the span's site lies between those and the time.
+SITE_SHIFT, SITE_MARK_SHIFT = 40, 62
 
 # A lane's regions that have cursors. Each cursor has a cache line to itself.
 LABELS, SPANS, ATTRIBUTES, PACKETS, DUMPS = range(5)

@@ -7,6 +7,7 @@ const LINE_COLOURS = [
 const ACTIVITY_COLOURS = {
   "computing": "#3b82d6", "operators": "#3b82d6", "computing and communicating": "#3aa374",
   "communicating": "#e8863a", "communication": "#e8863a", "copying": "#8f6fd1",
+  "waiting for the device, by collector": "#b7a3e3",
   "waiting for the device": "#8f6fd1", "waiting for data": "#d65f8e",
   "garbage collection": "#b59a1f", "compilation": "#2fa5b8",
 };

@@ -234,6 +234,7 @@ def test_the_observer_compiles_for_a_torch_without_distributed():
         REPOSITORY / "collector/frameworks/pytorch/operators/cpp",
     )
     flags = ["-std=c++20", "-fsyntax-only", "-DNDEBUG", f"-I{REPOSITORY}/collector/native"]
+    flags += [f"-I{REPOSITORY}/collector/client/sampler/c"]
     subprocess.run(["c++", *flags, f"-isystem{home}/include", source / "observer.cpp"], check=True)
 
 

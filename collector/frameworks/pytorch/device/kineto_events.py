@@ -12,17 +12,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collector.formats import kineto
+from collector.frameworks.pytorch.operators.observer import Logged
 from collector.vocabulary.kinds import IN_RANGE, NONE
 from collector.vocabulary.labels import Meaning
 from collector.vocabulary.names import FULL_QUEUE
 
-_COLUMNS = ("start_ns", "duration_ns", "device", "stream", "task", "launch_ns", "parent", "flags")
+_COLUMNS = (
+    "start_ns",
+    "duration_ns",
+    "device",
+    "stream",
+    "task",
+    "launch_ns",
+    "parent",
+    "flags",
+    "site",
+)
 _LAUNCHES_A_KERNEL = re.compile(r"Launch\w*Kernel|GraphLaunch")
 _RUNTIME_CALL = re.compile(r"(cuda|cu|hip)[A-Z]\w+$")
 
 # Given torch's number for a thread, an operator's name, which of its calls it is and how many there
-# were: the id of its span and whether that is in the rule's range. None if it is not known.
-SpanFinder = Callable[[int, str, int, int], tuple[int, bool] | None]
+# were: its span, or None if that is not known.
+SpanFinder = Callable[[int, str, int, int], Logged | None]
 
 
 class Tasks(NamedTuple):
@@ -58,7 +69,7 @@ class _Operators:
                 self._by_id[event.correlation_id()] = event, self._calls[key]
                 self._calls[key] += 1
 
-    def of(self, task: Any) -> tuple[Any, tuple[int, bool] | None]:
+    def of(self, task: Any) -> tuple[Any, Logged | None]:
         """The event and the span of a task's operator. Either may be None."""
         event, number = self._by_id.get(task.linked_correlation_id() or NONE, (None, 0))
         if event is None:
@@ -81,7 +92,7 @@ def read_events(events: Sequence[Any], epoch_offset_ns: int, find_span: SpanFind
         operator, span = operators.of(event)
         labels.append(meaning if operator is None else meaning.launched_by(_meaning_of(operator)))
         launch = calls.get(event.correlation_id(), operator)
-        parent, is_in_range = span or (NONE, False)
+        parent, is_in_range, site = span or Logged()
         rows.append(
             (
                 event.start_ns() - epoch_offset_ns,
@@ -92,6 +103,7 @@ def read_events(events: Sequence[Any], epoch_offset_ns: int, find_span: SpanFind
                 NONE if launch is None else launch.start_ns() - epoch_offset_ns,
                 parent,
                 IN_RANGE if is_in_range else 0,
+                site,
             )
         )
     values = np.array(rows, np.int64).reshape(-1, len(_COLUMNS)).T

@@ -26,6 +26,7 @@ RETRY_AFTER_S = 600  # so that the ranks and workers of one job do not each repe
 
 _SOURCES = Path(__file__).with_name("cpp")
 _RING = Path(__file__).parents[3] / "native"
+_SAMPLER = Path(__file__).parents[3] / "client" / "sampler" / "c"
 
 
 class BuildError(CollectorError):
@@ -37,7 +38,8 @@ def observer_library() -> Path:
     if sys.platform != "linux":
         raise BuildError("the C++ observer needs Linux")
     flags = _flags()
-    sources = sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cpp"), *_RING.glob("ring.h")])
+    sources = sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cpp")])
+    sources += [_RING / "ring.h", _SAMPLER / "sites.h"]
     identity = [torch.__version__, torch.version.git_version, os.uname().machine, *flags]
     key = hashlib.sha256(b"".join([repr(identity).encode(), *map(Path.read_bytes, sources)]))
     name = f"observer-{key.hexdigest()[:16]}.so"
@@ -103,7 +105,8 @@ def _compile(library: Path, flags: list[str]) -> None:
     if sys.stderr is not None and sys.stderr.isatty():
         warn_once("compiling", "compiling the observer for this torch. This happens once.")
     temporary = library.with_suffix(f".{os.urandom(4).hex()}")
-    command = [*compiler, f"-I{_RING}", *map(str, _SOURCES.glob("*.cpp")), *flags, f"-o{temporary}"]
+    includes = [f"-I{_RING}", f"-I{_SAMPLER}"]
+    command = [*compiler, *includes, *map(str, _SOURCES.glob("*.cpp")), *flags, f"-o{temporary}"]
     try:
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT_S, check=False

@@ -11,13 +11,14 @@ from collector.capture.launch_rule import LaunchRule
 from collector.capture.options import CaptureOptions
 from collector.client.instrument import (
     Instrument,
+    OpenSpan,
     Scope,
     callback,
 )
 from collector.frameworks.pytorch.hooks import safely, untraced
 from collector.frameworks.pytorch.operators.build import BuildError, observer_library
 from collector.frameworks.pytorch.operators.calls import Call
-from collector.frameworks.pytorch.operators.observer import Observer
+from collector.frameworks.pytorch.operators.observer import Logged, Observer
 from collector.vocabulary.kinds import NONE
 from collector.vocabulary.torch_operators import OVERWRITING
 
@@ -25,13 +26,14 @@ from collector.vocabulary.torch_operators import OVERWRITING
 _KIND_BITS = {"op": 1, "range": 2, "communication": 4, "module": 8}
 _IN_RANGE, _IN_LAUNCH, _CAPTURED = 1, 2, 4
 _MATCHES, _IS_RANGE = 1, 2
+_LOGGED_SITE_SHIFT = 42
 _SCOPES = [
     Scope(bool(bits & _IN_RANGE), bool(bits & _CAPTURED) if bits & _IN_LAUNCH else None)
     for bits in range(8)
 ]
 _SIGNATURES: dict[str, list[Any]] = {  # the result, and then the arguments
     "install": [None, c_void_p],
-    "new_sink": [c_void_p, c_void_p, c_void_p, c_uint32, c_int64],
+    "new_sink": [c_void_p, c_void_p, c_void_p, c_uint32, c_int64, c_void_p],
     "use": [None, c_void_p, c_uint32],
     "busy": [ctypes.POINTER(ctypes.c_int32), c_void_p],
     "in_graph": [ctypes.POINTER(ctypes.c_int32), c_void_p],
@@ -39,7 +41,7 @@ _SIGNATURES: dict[str, list[Any]] = {  # the result, and then the arguments
     "wrap": [ctypes.py_object, c_void_p],
     "has_failed_check": [c_bool, c_void_p],
     "retire": [c_bool, c_void_p],
-    "set": [None, c_void_p, c_int64, c_uint32, c_bool],
+    "set": [None, c_void_p, c_int64, c_uint32, c_bool, c_bool],
     "new_rule": [c_void_p, c_void_p, c_bool, c_bool, c_int64, c_int64, c_int64, c_bool],
     "decide": [c_bool, c_void_p, c_bool],
     "finish": [c_bool, c_void_p],
@@ -48,6 +50,7 @@ _SIGNATURES: dict[str, list[Any]] = {  # the result, and then the arguments
     "pop": [c_int64, c_void_p, c_int64, c_int64],
     "module_function": [c_void_p, c_bool],
     "name_module": [None, c_void_p, c_void_p, c_char_p, c_char_p, c_bool],
+    "mark_module": [None, c_void_p, c_int64, c_char_p, c_char_p],
     "forget_module": [None, c_void_p, c_void_p],
     "set_in_module": [None, c_void_p, c_bool],
     "failed_operator": [c_int64, c_void_p],
@@ -76,7 +79,9 @@ class NativeObserver(Observer):
     def __init__(self, instrument: Instrument) -> None:
         self._library = library = _library()
         self.lane = lane = instrument.native_lane()
-        self._sink = library.new_sink(lane.memory, lane.geometry, lane.number, lane.last_id)
+        self._sink = library.new_sink(
+            lane.memory, lane.geometry, lane.number, lane.last_id, lane.sites
+        )
         super().__init__(instrument)
         self.begin_module, self.end_module = library.begin_module, library.end_module
         self._in_use: tuple[int | None, int] | None = None
@@ -104,8 +109,8 @@ class NativeObserver(Observer):
         with self._lock:
             is_on, kinds = instrument.is_recording, _kind_bits(instrument.spans.kinds)
             if is_on:
-                step = instrument.steps.current
-                self._library.set(self._sink, step, kinds, instrument.is_recording_launches)
+                step, has_launches = instrument.steps.current, instrument.is_recording_launches
+                self._library.set(self._sink, step, kinds, has_launches, self.lane.may_write_sites)
             wants = self.listener.wants if self.listener and is_on else 0
             use = self._sink if (kinds or wants) and is_on else None, wants
             if NativeObserver.active is self and use != self._in_use:
@@ -153,12 +158,13 @@ class NativeObserver(Observer):
     def count_logged(self) -> int:
         return int(self._library.count_logged(self._sink))
 
-    def logged_span(
-        self, thread: int, name: str, number: int, count: int
-    ) -> tuple[int, bool] | None:
+    def logged_span(self, thread: int, name: str, number: int, count: int) -> Logged | None:
         text = name.encode(errors="replace")
-        span = _unpacked(self._library.logged_span(self._sink, thread, text, number, count))
-        return span and (span[0], span[1].in_range)
+        logged = self._library.logged_span(self._sink, thread, text, number, count)
+        site, packed = divmod(logged, 1 << _LOGGED_SITE_SHIFT)
+        if logged < 0 or (span := _unpacked(packed)) is None:
+            return None
+        return Logged(span[0], span[1].in_range, site or NONE)
 
     def enter_backward(self) -> None:
         self._library.enter_backward(self._sink)
@@ -167,10 +173,11 @@ class NativeObserver(Observer):
         self._library.leave_backward(self._sink)
 
     def name_module(self, module: object, path: str) -> None:
-        texts = (each.encode(errors="backslashreplace") for each in (path, type(module).__name__))
-        self._library.name_module(
-            self._sink, id(module), *texts, path == self.instrument.options.range
-        )
+        is_the_range = path == self.instrument.options.range
+        self._library.name_module(self._sink, id(module), *_texts(module, path), is_the_range)
+
+    def mark_module(self, span: OpenSpan, module: object, path: str) -> None:
+        self._library.mark_module(self._sink, span.token, *_texts(module, path))
 
     def forget_module(self, key: int) -> None:
         self._library.forget_module(self._sink, key)
@@ -203,6 +210,10 @@ class NativeObserver(Observer):
     @property
     def has_shed_shapes(self) -> bool:
         return bool(self._library.has_shed_shapes(self._sink))
+
+
+def _texts(module: object, path: str) -> list[bytes]:
+    return [each.encode(errors="backslashreplace") for each in (path, type(module).__name__)]
 
 
 def _unpacked(span: int) -> tuple[int, Scope] | None:

@@ -7,13 +7,22 @@ There are two observers. `native.py` drives C++ code that sees every operator on
 import abc
 import ctypes
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from collector.client.instrument import Instrument
+from collector.client.instrument import Instrument, OpenSpan
 from collector.frameworks.pytorch.hooks import untraced
 from collector.frameworks.pytorch.operators.calls import Listener
+from collector.vocabulary.kinds import NONE
 
 _open: list["Observer"] = []
+
+
+class Logged(NamedTuple):
+    """The span that an operator was recorded as."""
+
+    id: int = NONE
+    is_in_range: bool = False  # the one that the rule names
+    site: int = NONE
 
 
 @untraced
@@ -88,9 +97,7 @@ class Observer(abc.ABC):
     def count_logged(self) -> int:
         return 0
 
-    def logged_span(
-        self, thread: int, name: str, number: int, count: int
-    ) -> tuple[int, bool] | None:
+    def logged_span(self, thread: int, name: str, number: int, count: int) -> Logged | None:
         """A `SpanFinder` of `device/kineto_events.py`, for the operators that were logged."""
         return None
 
@@ -102,6 +109,9 @@ class Observer(abc.ABC):
 
     def name_module(self, module: object, path: str) -> None:  # noqa: B027
         """From now on `begin_module` may record it, inside another module."""
+
+    def mark_module(self, span: OpenSpan, module: object, path: str) -> None:  # noqa: B027
+        """For a module's span that Python has just begun, so that its operators know it."""
 
     def forget_module(self, key: int) -> None:  # noqa: B027
         """Undoes `name_module`, for the module with this `id`."""

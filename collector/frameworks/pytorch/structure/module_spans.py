@@ -30,7 +30,7 @@ _end: Callable[[object], bool] = not_recorded
 class Listener(Protocol):
     """What is told of each call of an outermost module."""
 
-    def before_call(self) -> None:
+    def before_call(self, module: Any) -> None:
         """An outermost module is about to run."""
 
     def after_call(self) -> None: ...
@@ -64,7 +64,7 @@ class ModuleSpans:
         """For an outermost module, and for one that native code does not know."""
         instrument, is_outermost = self._instrument, not self._thread.in_module
         if is_outermost:
-            self._listener.before_call()
+            self._listener.before_call(module)
             exits.append(self._leave_outermost)
             self._set_inside(True)
         if not instrument.is_recording:
@@ -75,6 +75,7 @@ class ModuleSpans:
         span = instrument.spans.new()
         exits.append(lambda: instrument.spans.end(span, exits.error))
         instrument.spans.begin(span, Meaning(path, "module", op_type=type(module).__name__))
+        self._observer.mark_module(span, module, path)
         if self._checker.follows_modules or (is_outermost and self._checker.is_on):
             safely(self._checker.enter_module, exits, module, path, arguments, is_outermost)
 

@@ -7,6 +7,8 @@ so are a generator's and a discriminator's updates together.
 import threading
 import weakref
 from collections.abc import Iterable
+from time import monotonic_ns
+from typing import Any
 
 from collector.client.instrument import (
     Instrument,
@@ -22,6 +24,12 @@ class Cycle:
 
     def __bool__(self) -> bool:
         return any(each() is not None for each in self._expected.values())
+
+    def trains(self, module: Any) -> bool:
+        """Whether one of the optimizers has a parameter of this module."""
+        groups = (getattr(each(), "param_groups", ()) for each in self._expected.values())
+        trained = {id(each) for own in groups for group in own for each in group["params"]}
+        return any(id(each) in trained for each in module.parameters())
 
     def add(self, optimizer: object) -> None:
         self._expected = {key: each for key, each in self._expected.items() if each() is not None}
@@ -47,6 +55,7 @@ class StepFinder:
         self.cycle = Cycle(optimizers)
         self._steps = instrument.steps
         self._lock = threading.RLock()
+        self._updated_ns: int | None = None
 
     @property
     def is_waiting(self) -> bool:
@@ -59,8 +68,14 @@ class StepFinder:
             with self._lock:
                 self._steps.found.begin_first()
 
-    def notice_update(self, optimizers: list[object]) -> None:
+    def notice_update(self, optimizers: list[object]) -> bool:
+        """Returns whether it has completed a step."""
         with self._lock:
             completed = max(map(self.cycle.step, optimizers), default=0)
-            if completed and not self._steps.are_marked:
-                self._steps.found.advance(completed)
+            if not self._steps.are_marked:
+                if completed > 1:  # the overlooked one ended with the update before this
+                    self._steps.found.advance(self._updated_ns)
+                if completed:
+                    self._steps.found.advance()
+            self._updated_ns = monotonic_ns()
+            return bool(completed)

@@ -20,9 +20,10 @@ namespace collector {
 
 class Collectives {
   public:
-    // Each returns the span's attributes as JSON, or nothing.
-    std::string enqueue(const char* name, Inputs inputs) {
+    // Each returns the span's attributes as JSON, or nothing. `site` goes from the first to the second.
+    std::string enqueue(const char* name, Inputs inputs, uint32_t site) {
         Pending pending;
+        pending.site = site;
         size_t size_bytes = 0;
         for (const auto& input : inputs) {
             // The larger side, as an all-gather's output is, is what has to arrive.
@@ -37,7 +38,7 @@ class Collectives {
         return pending_.emplace_back(std::move(pending)).json;
     }
 
-    std::string start(Inputs inputs) {
+    std::string start(Inputs inputs, uint32_t& site) {
         std::vector<const void*> own;
         for (const auto& input : inputs) gather(input, own);
         const std::lock_guard lock(mutex_);
@@ -48,6 +49,7 @@ class Collectives {
         });
         if (found == pending_.end()) return "";
         std::string json = std::move(found->json);
+        site = found->site;
         pending_.erase(found);
         return json;
     }
@@ -58,6 +60,7 @@ class Collectives {
     struct Pending {
         std::vector<const void*> tensors;  // their storages, which views share
         std::string json;
+        uint32_t site;
     };
 
     static size_t gather(const c10::IValue& input, std::vector<const void*>& tensors) {

@@ -20,6 +20,8 @@ struct Label {
     Kind kind;
     bool enqueues;  // it is the operator that starts a collective
     bool runs_node = false;  // autograd's own, around one node of a backward pass
+    bool runs_no_python = false;  // torch's own, so that all inside it has the same Python stack
+    bool is_plumbing = false;     // it hands the operator around it to Python code
 };
 
 class Labels {
@@ -42,7 +44,8 @@ class Labels {
         const char* collective = collective_in(name);
         const bool is_range = function.scope() == at::RecordScope::USER_SCOPE;
         Label label{overflow_, collective ? kCommunication : is_range ? kRange : kOperator,
-                    name.substr(0, 6) == "c10d::", name.substr(0, 18) == "autograd::engine::"};
+                    name.substr(0, 6) == "c10d::", name.substr(0, 18) == "autograd::engine::",
+                    name.substr(0, 6) == "aten::", name == "PythonDispatchMode" || name == "PythonSubclass"};
         if (known_.size() >= kMaxLabels) return label;
         const char* kind = collective ? "communication" : is_range ? "range" : "op";
         label.id = add(function.name(), kind, collective ? collective : "", inputs);

@@ -15,10 +15,23 @@ namespace {
 // A span for Python, which `_unpacked` in native.py reads.
 int64_t packed(int64_t id, uint32_t scope) { return (id + 1) << 3 | scope; }
 
+// In the log, its site lies above that.
+int64_t logged(int64_t id, uint32_t scope, int64_t site) { return packed(id, scope) | site << 42; }
+
 // Kineto also sees the operators of our own checks, so they must be counted too.
 void log_own(const at::RecordFunction& function) {
     OperatorLog& log = own_thread->sink->log;
     if (log.is_wanted()) log.add(function.name(), -1);
+}
+
+// An operator that Python code takes over and calls again has run once, and gets one span.
+bool is_part_of_outer(Thread& thread, const Label& label, const char* name) {
+    OpenSpan* const outer = thread.stack.is_in_operator() ? thread.stack.innermost(nullptr) : nullptr;
+    if (!outer || !(label.is_plumbing || (outer->is_handed_on && outer->label == label.id))) return false;
+    outer->is_handed_on = label.is_plumbing;
+    if (OperatorLog& log = thread.sink->log; log.is_wanted())
+        log.add(name, logged(outer->id, outer->scope, outer->origin.site));
+    return true;
 }
 
 // Torch calls these two for every operator and range, on any thread, with or without the GIL.
@@ -30,13 +43,17 @@ std::unique_ptr<at::ObserverContext> start(const at::RecordFunction& function) {
     Thread& thread = this_thread(&sink);
     Rule* const rule = sink.rule.load(std::memory_order_acquire);
     const Known known = look_up(sink, thread, function, rule);
-    span->open(thread, known, rule, !function.isAsync());
+    if (is_part_of_outer(thread, known.label, function.name())) return nullptr;
+    span->open(thread, known, rule, &function);
     if (function.scope() != at::RecordScope::USER_SCOPE && sink.log.is_wanted())
-        sink.log.add(function.name(), packed(span->record.id, span->scope));
+        sink.log.add(function.name(), logged(span->record.id, span->scope, span->site));
     if (known.label.enqueues || known.label.kind == kCommunication) {
+        uint32_t site = span->site;
         const std::string json = known.label.enqueues
-                                     ? sink.collectives.enqueue(function.name(), function.inputs())
-                                     : sink.collectives.start(function.inputs());
+                                     ? sink.collectives.enqueue(function.name(), function.inputs(), site)
+                                     : sink.collectives.start(function.inputs(), site);
+        span->set_site(site);
+        if (!function.isAsync()) thread.stack.innermost(nullptr)->origin.site = site;
         if (span->is_kept && !json.empty())
             collector_write_attributes(&sink.lane, span->record.id, json.c_str());
     }
@@ -81,7 +98,7 @@ void* begin_module(void*, void* module) {
     const auto found = sink->modules.find(module);
     std::unique_ptr<Span> span = found == sink->modules.end() ? nullptr : Span::make(true);
     if (!span) return python.boolean(false);
-    span->open(*own_thread, found->second, sink->rule.load(std::memory_order_acquire), true);
+    span->open(*own_thread, found->second, sink->rule.load(std::memory_order_acquire), nullptr);
     own_thread->modules.emplace_back(module, std::move(span));
     return python.boolean(true);
 }
@@ -147,8 +164,8 @@ void collector_install(const Python* callbacks) {
 }
 
 Sink* collector_new_sink(void* memory, const collector_geometry* geometry, uint32_t lane,
-                         int64_t last_id) {
-    return new Sink(memory, geometry, lane, last_id);
+                         int64_t last_id, collector_sites* sites) {
+    return new Sink(memory, geometry, lane, last_id, sites);
 }
 
 // Where operators go from now on. With none, torch does not call the observer at all.
@@ -175,8 +192,9 @@ bool collector_retire(Sink* sink) {
     return true;
 }
 
-void collector_set(Sink* sink, int64_t step, uint32_t kinds, bool counts_launches) {
+void collector_set(Sink* sink, int64_t step, uint32_t kinds, bool counts_launches, bool has_sites) {
     sink->step = step, sink->kinds = kinds, sink->counts_launches = counts_launches;
+    sink->has_sites = has_sites && sink->origins.sites;
 }
 
 Rule* collector_new_rule(Sink* sink, bool selects, bool asks_python, int64_t skip_before_match,
@@ -197,9 +215,19 @@ int64_t collector_enclosing(Sink* sink) {
 }
 
 int64_t collector_push(Sink* sink, int64_t token, bool is_kept, int64_t ancestor, uint32_t scope) {
-    const int64_t id = is_kept ? this_thread(sink).new_id() : ancestor;
-    this_thread(sink).stack.push({token, id, 0, current_task(), scope, true, false});
+    Thread& thread = this_thread(sink);
+    const int64_t id = is_kept ? thread.new_id() : ancestor;
+    const OpenSpan* outer = thread.stack.innermost(current_task());
+    const Origin origin = outer ? Origin{0, outer->origin.modules, outer->origin.is_backward} : Origin{};
+    thread.stack.push({token, id, 0, current_task(), scope, true, false, false, origin});
     return id;
+}
+
+// For a span of Python's that has just been pushed.
+void collector_mark_module(Sink* sink, int64_t token, const char* path, const char* type) {
+    OpenSpan* span = this_thread(sink).stack.innermost(current_task());
+    if (collector_sites* sites = sink->origins.sites; sink->has_sites && span && span->token == token)
+        span->origin = sink->origins.of_module(sites->module(sites, path, type), span->origin);
 }
 
 int64_t collector_pop(Sink* sink, int64_t token, int64_t duration_ns) {
@@ -220,7 +248,9 @@ const void* collector_module_function(bool begins) {
 void collector_name_module(Sink* sink, void* module, const char* path, const char* type,
                            bool is_the_range) {
     const uint32_t verdict = is_the_range ? kIsTheRange : Verdict{};
-    sink->modules[module] = {sink->labels.find_module(path, type), verdict};
+    collector_sites* const sites = sink->origins.sites;
+    const uint32_t frame = sites ? sites->module(sites, path, type) : 0;
+    sink->modules[module] = {sink->labels.find_module(path, type), verdict, frame};
 }
 
 void collector_forget_module(Sink* sink, void* module) { sink->modules.erase(module); }
@@ -239,6 +269,7 @@ int64_t collector_logged_span(Sink* sink, int64_t thread, const char* name, int6
 }
 
 void collector_enter_backward(Sink* sink) {
+    if (sink->has_sites) sink->origins.enter_backward();
     Thread& thread = this_thread(sink);
     if (const OpenSpan* innermost = thread.stack.innermost(current_task()))
         sink->backward.enter(&thread, {innermost->id, innermost->scope});

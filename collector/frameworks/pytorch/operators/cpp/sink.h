@@ -35,21 +35,25 @@ inline struct Python {
 struct Known {
     Label label;
     uint32_t verdict;
+    uint32_t module = 0;  // its number among the sites' frames
 };
 
 // One client's lane. It is never freed, as a span may end at any time; only its memory may go.
 struct Sink {
-    Sink(void* memory, const collector_geometry* geometry, uint32_t index, int64_t last_id)
+    Sink(void* memory, const collector_geometry* geometry, uint32_t index, int64_t last_id,
+         collector_sites* sites)
         : last_id(last_id),
-          labels((collector_lane_init(&lane, memory, geometry, index), &lane), geometry->lanes, index) {}
+          labels((collector_lane_init(&lane, memory, geometry, index), &lane), geometry->lanes, index),
+          origins(sites) {}
 
     std::atomic<int64_t> last_id, step{-1}, users{0};
     std::atomic<uint32_t> kinds{0}, wants{0};
     std::atomic<bool> counts_launches{true}, asks_python{false}, is_inherited{false};
-    std::atomic<bool> has_failed_check{false};
+    std::atomic<bool> has_failed_check{false}, has_sites{false};
     std::atomic<Rule*> rule{nullptr};
     collector_lane lane;
     Labels labels;
+    Origins origins;
     Collectives collectives;
     OperatorLog log;
     BackwardPasses backward;
@@ -110,14 +114,14 @@ inline Thread& this_thread(Sink* sink) {
         const std::lock_guard lock(pool->mutex);
         if (pool->idle.empty()) pool->idle.push_back(new Thread);
         own_thread = pool->idle.back();
-        own_thread->stack.reset();
+        own_thread->stack.reset(sink->origins.sites);
         pool->idle.pop_back();
     }
     Thread& thread = *own_thread;
     if (thread.sink != sink) {
         thread.sink = sink, thread.in_module = false, thread.slots = {};
         thread.last_id = thread.end_id = 0;
-        thread.stack.reset();
+        thread.stack.reset(sink->origins.sites);
     }
     return thread;
 }

@@ -50,11 +50,11 @@ struct Span final : at::ObserverContext {
         thread->spare_spans.push_back(span);
     }
 
-    // An async span, which does not nest, has a parent but no children.
-    void open(Thread& thread, const Known& known, Rule* rule, bool nests) {
+    // A module has no `function`. An async span does not nest: it has a parent but no children.
+    void open(Thread& thread, const Known& known, Rule* rule, const at::RecordFunction* function) {
         const Kind kind = known.label.kind;
         const void* const task = thread.stack.is_in_operator() ? nullptr : current_task();
-        const OpenSpan* const parent = thread.stack.innermost(task);
+        OpenSpan* const parent = thread.stack.innermost(task);
         const auto pass = !parent && known.label.runs_node ? sink->backward.only() : std::nullopt;
         is_adopted_ = pass.has_value();
         scope = parent ? parent->scope : pass ? pass->scope : 0;
@@ -66,9 +66,18 @@ struct Span final : at::ObserverContext {
         record.step = sink->step.load(relaxed);
         record.label = known.label.id | COLLECTOR_DECIDED | (scope & kInRange ? COLLECTOR_IN_RANGE : 0);
         record.thread = thread.stack.thread;
-        if (nests) {
+        Origin origin, none;
+        if (sink->has_sites.load(relaxed)) {
+            Origin& outer = parent ? parent->origin : none;
+            origin = function ? sink->origins.of_call(*function, known.label, outer)
+                              : sink->origins.of_module(known.module, outer);
+        }
+        set_site(origin.site);
+        if (!function || !function->isAsync()) {
             thread_ = &thread;
-            thread.stack.push({token_, record.id, 0, task, scope, false, kind != kRange});
+            const bool is_timed = is_kept && kind == kOperator && sink->has_sites.load(relaxed);
+            thread.stack.push({token_, record.id, 0, task, scope, false, kind != kRange, is_timed, origin,
+                               known.label.id});
         }
         record.start_ns = now_ns();
         if (is_kept) {
@@ -81,6 +90,8 @@ struct Span final : at::ObserverContext {
             collector_count(&sink->lane, COLLECTOR_SPANS_FILTERED);
         }
     }
+
+    void set_site(uint32_t found) { record.child_ns = collector_with_site(0, site = found); }
 
     void close(int64_t end_ns) {
         if (sink->is_inherited.load(relaxed)) return;
@@ -105,7 +116,7 @@ struct Span final : at::ObserverContext {
 
     Sink* const sink;
     bool is_kept = false;
-    uint32_t scope = 0;
+    uint32_t scope = 0, site = 0;
     collector_record record{};
 
   private:

@@ -9,6 +9,8 @@
 #include <mutex>
 #include <vector>
 
+#include "origins.h"
+
 namespace collector {
 
 // What a span passes on to those inside it. ../native.py has the same bits.
@@ -22,6 +24,10 @@ struct OpenSpan {
     uint32_t scope;
     bool is_python;
     bool is_operator;  // or a module: no other task runs on the thread until it returns
+    bool is_timed = false;  // an operator that is kept: its self time stands in for samples
+    Origin origin{};
+    uint32_t label = 0;
+    bool is_handed_on = false;  // to a dispatch mode or a subclass, which may call it again
 };
 
 class Stack {
@@ -29,9 +35,11 @@ class Stack {
     uint32_t thread = 0;
     int64_t outermost_ns = 0;  // the time spent in spans with no parent
 
-    void reset() {
+    void reset(collector_sites* sites) {
         thread = static_cast<uint32_t>(syscall(SYS_gettid));
         spans_.clear();
+        tell_sampler();
+        timed_ = sites ? &sites->timed[thread % COLLECTOR_THREAD_SLOTS].thread : &unread_;
     }
 
     size_t depth() const { return spans_.size(); }
@@ -46,22 +54,26 @@ class Stack {
     void push(const OpenSpan& open) {
         if (spans_.size() >= kMaxDepth) spans_.erase(spans_.begin());
         spans_.push_back(open);
+        tell_sampler();
     }
 
-    // Returns the time of the span's children, as far as they were counted here.
+    // Returns the time of the span's children, as far as they were counted here, with its site.
     int64_t pop(int64_t token, int64_t duration_ns) {
         size_t at = spans_.size();
         while (at && spans_[at - 1].token != token) at--;
         if (!at--) return 0;
         const OpenSpan open = spans_[at];
         spans_.erase(spans_.begin() + at);
+        tell_sampler();
         OpenSpan* parent = innermost_below(at, open.task);
         if (!parent) {
             outermost_ns += duration_ns;
         } else if (!(open.is_python && parent->is_python)) {  // Python adds those up itself
             parent->child_ns += duration_ns;
         }
-        return open.child_ns;
+        // Python adds to it, which must not reach the site's bits.
+        const bool has_room = !(duration_ns >> COLLECTOR_SITE_SHIFT);
+        return collector_with_site(open.child_ns, has_room ? open.origin.site : 0);
     }
 
     // From another thread, such as one that completes a future.
@@ -73,6 +85,8 @@ class Stack {
 
   private:
     static constexpr size_t kMaxDepth = 8192;
+
+    void tell_sampler() { *timed_ = !spans_.empty() && spans_.back().is_timed ? thread : 0; }
 
     OpenSpan* innermost_below(size_t at, const void* task) {
         while (at--) {
@@ -91,6 +105,8 @@ class Stack {
     }
 
     std::vector<OpenSpan> spans_;
+    uint32_t unread_ = 0;
+    volatile uint32_t* timed_ = &unread_;
     std::atomic<bool> has_ended_{false};
     std::mutex mutex_;
     std::vector<int64_t> ended_;

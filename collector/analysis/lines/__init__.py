@@ -1,0 +1,1 @@
+"""Whose time it is: the line and the modules of each span and each sample."""

@@ -1,0 +1,83 @@
+"""The phases and the lines that lead the summary, over all ranks."""
+
+import collections
+import os
+
+import attrs
+import pyarrow as pa
+
+from collector.analysis.data.cells import REAL, TEXT, from_rows
+from collector.analysis.data.processes import MAIN
+from collector.analysis.lines.line_time import Owner, Time, function_of
+from collector.analysis.lines.phase_time import PhaseTime
+from collector.analysis.lines.stacks import Line
+
+LINE_ROWS, FEEDER_ROWS = 6, 2
+LEAST_SHARE, NOTABLE_SHARE = 0.005, 0.05  # for a line, and for time that has none
+DATA_SHARE = 0.05  # from this on, it matters what those who load the data do
+
+
+def phase_shares(times: list[PhaseTime]) -> dict[str, int]:
+    """Nanoseconds by phase, the largest first."""
+    spent: collections.Counter[str] = collections.Counter()
+    for each in times:
+        spent.update(each.spent_ns)
+    return {name: ns for name, ns in spent.most_common() if ns > 0}
+
+
+def leading_lines(times: dict[Owner, Time], phases: dict[str, int], has_steps: bool) -> pa.Table:
+    """With steps, the lines of the thread that steps. Without, those of any that is not idle."""
+    merged = _over_ranks(times)
+    if has_steps:
+        own = {owner: time for owner, time in merged.items() if owner.thread == MAIN}
+        rows = _rows(own, LINE_ROWS, counts_idle=True)
+        if phases.get("data", 0) >= DATA_SHARE * sum(phases.values()) > 0:
+            others = {owner: time for owner, time in merged.items() if owner.thread != MAIN}
+            rows += _rows(others, FEEDER_ROWS, counts_idle=False)
+    else:
+        rows = _rows(merged, LINE_ROWS, counts_idle=False)
+        rows = rows or _rows(merged, LINE_ROWS, counts_idle=True)
+    columns = {
+        "Line": TEXT,
+        "Time(us)": REAL,
+        "Share(%)": REAL,
+        "Mostly": TEXT,
+        "Text": TEXT,
+        "From": TEXT,
+    }
+    table = from_rows(columns, rows)
+    return table.drop_columns("From") if table["From"].null_count == len(table) else table
+
+
+def _over_ranks(times: dict[Owner, Time]) -> dict[Owner, Time]:
+    """The mean of the ranks, so that it compares with the job's own length."""
+    ranks = len({owner.rank for owner in times})
+    merged: dict[Owner, Time] = {}
+    for owner, time in times.items():
+        whole = merged.setdefault(owner._replace(rank=0), Time(time.text, time.note))
+        for name, ns in attrs.asdict(time).items():
+            if isinstance(ns, int):
+                setattr(whole, name, getattr(whole, name) + ns // ranks)
+    return merged
+
+
+def _rows(times: dict[Owner, Time], count: int, *, counts_idle: bool) -> list[tuple[object, ...]]:
+    spent = {
+        owner: time.total - time.start_up - (0 if counts_idle else time.idle)
+        for owner, time in times.items()
+    }
+    whole, rows = sum(spent.values()), []
+    for owner, ns in collections.Counter(spent).most_common(count):
+        if ns > 0 and ns >= (LEAST_SHARE if owner.line else NOTABLE_SHARE) * whole:
+            time = times[owner]
+            parts = {"operators": time.operators, "Python": time.running, "waiting": time.waiting}
+            place = " ".join(filter(None, [_short(owner.line), function_of(owner)]))
+            place += "" if owner.thread == MAIN else f" ({owner.thread})"
+            text = time.text or (time.note and f"({time.note})")
+            figures = ns / 1000, round(100 * ns / whole, 3), max(parts, key=parts.__getitem__)
+            rows.append((place, *figures, text, _short(owner.called_from)))
+    return list(rows)
+
+
+def _short(line: Line | None) -> str | None:
+    return line and f"{os.path.basename(line.file)}:{line.number}"

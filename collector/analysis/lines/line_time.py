@@ -1,0 +1,186 @@
+"""Charges each thread's time to the job's line.
+
+Time inside operators is exact: each has its site. The time between them comes from samples, which
+are taken only while a thread is in no recorded operator, so that nothing counts twice.
+"""
+
+import collections
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import attrs
+import numpy as np
+
+from collector.analysis.data.columns import Columns, grouped, numbers, pick
+from collector.analysis.data.dataset import Dataset
+from collector.analysis.data.processes import MAIN, OTHER_THREAD, Process, processes
+from collector.analysis.data.sums import sums
+from collector.analysis.lines.stacks import Catalog, Line, Stack, catalogs
+from collector.vocabulary.kinds import NONE
+
+NO_LINE = "(no line of the job's)"
+OWN_WORK = "(collector, sampling kernels)"
+_OPERATOR, _PYTHON, _TASK = range(3)
+
+
+class Owner(NamedTuple):
+    """What a row of the table is for."""
+
+    rank: int
+    thread: str  # a role
+    line: Line | None
+    called_from: Line | None  # the user's own, if `line` is in an installed package
+    is_ours: bool
+
+
+@attrs.define
+class Time:
+    """One owner's time, in nanoseconds, and what is known of its line."""
+
+    text: str | None
+    note: str | None
+    operators: int = 0
+    running: int = 0
+    waiting: int = 0
+    device: int = 0
+    start_up: int = 0  # the part before the first step, or with no steps in imports
+    idle: int = 0  # the part, after that, in which it only waits for other threads or processes
+
+    @property
+    def total(self) -> int:
+        return self.operators + self.running + self.waiting
+
+
+def line_times(dataset: Dataset) -> dict[Owner, Time]:
+    """Ask through `dataset.once`."""
+    return {owner: time for each in dataset.gather(_line_times) for owner, time in each.items()}
+
+
+def _line_times(dataset: Dataset) -> dict[Owner, Time]:
+    known = {number: each for number, each in dataset.once(catalogs).items() if each.has_lines}
+    if not known:
+        return {}
+    ledger = _Ledger(dataset, known)
+    _add_spans(dataset, ledger)
+    _add_samples(dataset, ledger)
+    return ledger.times
+
+
+class _Ledger:
+    """The times so far."""
+
+    def __init__(self, dataset: Dataset, known: dict[int, Catalog]) -> None:
+        self.catalogs = known
+        self.processes: list[Process] = dataset.once(processes)
+        self.times: dict[Owner, Time] = {}
+        self._ranks = [client.rank for client in dataset.clients]
+
+    def placed(self, chunks: Iterator[Columns], time: str) -> Iterator[Columns]:
+        """The rows of processes with lines, with `is_main` and `is_early`."""
+        for chunk in chunks:
+            for (client,), own in grouped(chunk, "client"):
+                if client in self.catalogs:
+                    process = self.processes[client]
+                    is_main = process.is_main(own["thread"])
+                    yield own | {"is_main": is_main, "is_early": own[time] < process.first_ns}
+
+    def time_of(self, client: int, is_main: bool, stack: Stack) -> Time:
+        role = self.processes[client].role
+        role = OTHER_THREAD if role == MAIN and not is_main else role
+        line = None if stack.samples_kernels else stack.line
+        called_from = stack.own_line if line and stack.own_line != line else None
+        owner = Owner(self._ranks[client], role, line, called_from, stack.samples_kernels)
+        if owner not in self.times:
+            catalog = self.catalogs[client]
+            self.times[owner] = Time(line and catalog.text(line), line and catalog.note(line))
+        return self.times[owner]
+
+    def is_start_up(self, client: int, is_early: bool, stack: Stack) -> bool:
+        return is_early if self.processes[client].steps else stack.imports
+
+
+def _add_spans(dataset: Dataset, ledger: _Ledger) -> None:
+    labels = dataset.labels
+    what = np.where(labels.is_kind("op", "api"), _OPERATOR, _PYTHON)
+    wanted = ~labels.is_kind("step")
+    if not any(each.is_by_function for each in ledger.catalogs.values()):
+        wanted &= ~labels.is_kind("range", "module")
+    is_on_host, is_torch = labels.is_kind("communication"), labels.matching("^aten::")
+
+    def chunks() -> Iterator[Columns]:
+        columns = ["site", "thread", "device", "start_ns", "duration_ns", "self_ns"]
+        for chunk in dataset.spans(columns, wanted):
+            is_task, label = chunk["device"] != NONE, chunk["label"]
+            chunk["what"] = np.where(is_task, _TASK, what[label])
+            # A backend's thread runs a collective while the caller waits, or goes on.
+            is_kept = (is_task | ~is_on_host[label]) & ((chunk["site"] != NONE) | is_torch[label])
+            yield chunk if is_kept.all() else pick(chunk, is_kept)
+
+    keys = ("client", "site", "what", "is_main", "is_early")
+    found = sums(ledger.placed(chunks(), "start_ns"), keys, "self_ns")
+    for (client, number, kind, is_main, is_early), (_, ns) in found.items():
+        catalog = ledger.catalogs[client]
+        if not catalog.sites or (kind == _PYTHON and not catalog.is_by_function):
+            continue  # the samples have that time
+        site = catalog.site(number)
+        # Autograd's thread works in place of the one that waits for it.
+        time = ledger.time_of(
+            client, bool(is_main or site.is_backward or kind == _TASK), site.stack
+        )
+        if kind == _TASK:
+            time.device += ns
+            continue
+        time.operators += ns if kind == _OPERATOR else 0
+        time.running += ns if kind == _PYTHON else 0
+        time.start_up += ns if ledger.is_start_up(client, bool(is_early), site.stack) else 0
+
+
+def _add_samples(dataset: Dataset, ledger: _Ledger) -> None:
+    table = dataset.table("python_samples")
+    chunk = {name: numbers(table[name]) for name in ("thread", "stack", "time_ns")}
+    chunk |= {"client": numbers(table["process"]), "running": numbers(table["running"], False)}
+    chunk["duration_ns"] = numbers(table["duration_ns"], 0)
+    keys = ("client", "stack", "running", "is_main", "is_early")
+    found = sums(ledger.placed(iter([chunk]), "time_ns"), keys, "duration_ns")
+    for (client, number, is_running, is_main, is_early), (_, ns) in found.items():
+        stack = ledger.catalogs[client].stack(number)
+        if not is_running and _is_nobodys_wait(stack, ledger.processes[client], bool(is_main)):
+            continue
+        time = ledger.time_of(client, bool(is_main), stack)
+        time.running += ns if is_running else 0
+        time.waiting += 0 if is_running else ns
+        if ledger.is_start_up(client, bool(is_early), stack):
+            time.start_up += ns
+        elif not is_running and stack.waits_for_others:
+            time.idle += ns
+
+
+def _is_nobodys_wait(stack: Stack, process: Process, is_main: bool) -> bool:
+    """A library's thread or a worker with nothing to do, or a wait for autograd's thread."""
+    if stack.innermost is not None and stack.innermost.function == "_engine_run_backward":
+        return True
+    if is_main and process.steps:
+        return False
+    return stack.line is None or (stack.own_line is None and stack.waits_for_others)
+
+
+def ranked(times: dict[Owner, Time]) -> list[tuple[Owner, Time]]:
+    """By rank. The main thread leads, and start-up does not count."""
+
+    def order(each: tuple[Owner, Time]) -> tuple[object, ...]:
+        owner, time = each
+        return owner.rank, owner.thread != MAIN, time.start_up - time.total, -time.total
+
+    return sorted(times.items(), key=order)
+
+
+def totals(times: dict[Owner, Time]) -> dict[tuple[int, str], int]:
+    """After start-up, by rank and role."""
+    found: dict[tuple[int, str], int] = collections.Counter()
+    for owner, time in times.items():
+        found[owner.rank, owner.thread] += time.total - time.start_up
+    return found
+
+
+def function_of(owner: Owner) -> str:
+    return owner.line.function if owner.line else OWN_WORK if owner.is_ours else NO_LINE

@@ -1,0 +1,144 @@
+"""Divides the time of each process's loop into phases, from its spans."""
+
+import collections
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from collector.analysis.data.columns import grouped
+from collector.analysis.data.dataset import Dataset
+from collector.analysis.data.intervals import Times, Union
+from collector.analysis.data.labels import Labels
+from collector.analysis.data.processes import MAIN, Process, processes
+from collector.vocabulary import names
+from collector.vocabulary.kinds import NONE
+
+PHASES = (
+    "data",
+    "forward",
+    "backward",
+    "optimizer",
+    "evaluation",
+    "checkpoint",
+    "compilation",
+    "other",
+)
+# Where several apply at once, the first takes the time.
+_BY_PRECEDENCE = (
+    "compilation",
+    "checkpoint",
+    "evaluation",
+    "data",
+    "backward",
+    "forward",
+    "optimizer",
+)
+_OPERATORS = len(_BY_PRECEDENCE)  # any others, which are in a phase only by where they lie
+
+
+class PhaseTime(NamedTuple):
+    """One process's nanoseconds in each phase."""
+
+    rank: int
+    steps: int
+    spent_ns: dict[str, int]
+
+
+def phase_times(dataset: Dataset) -> list[PhaseTime]:
+    """Ask through `dataset.once`."""
+    found = [each for partition in dataset.gather(_phase_times) for each in partition]
+    return [each for each in found if each.steps] or found
+
+
+def _phase_times(dataset: Dataset) -> list[PhaseTime]:
+    known, labels = dataset.once(processes), dataset.labels
+    phase = _phase_of_each(labels)
+    if not (phase[:-1] != NONE).any() or (phase[phase != NONE] == _OPERATORS).all():
+        return []
+    is_data, is_backward = (phase == _BY_PRECEDENCE.index(name) for name in ("data", "backward"))
+    unions: dict[int, list[Union]] = collections.defaultdict(
+        lambda: [Union() for _ in range(_OPERATORS + 1)]
+    )
+    for chunk in dataset.spans(["thread", "device", "start_ns", "duration_ns"], phase != NONE):
+        for (client,), own in grouped(chunk, "client"):
+            process, label = known[client], own["label"]
+            if process.role != MAIN:
+                continue
+            # Autograd has threads of its own, and a server's requests may be on any.
+            is_anywhere = is_backward[label] if process.steps else ~is_data[label]
+            counts = (is_anywhere | process.is_main(own["thread"])) & (own["device"] == NONE)
+            doing = np.where(counts, phase[label], NONE)
+            for each in np.flatnonzero(np.bincount(doing[counts])).tolist():
+                unions[client][each].add(
+                    own["start_ns"][doing == each], own["duration_ns"][doing == each]
+                )
+    return [
+        PhaseTime(dataset.clients[client].rank, known[client].steps, _divide(own, known[client]))
+        for client, own in unions.items()
+        if Union(*own[:_OPERATORS]).extent
+    ]
+
+
+def _phase_of_each(labels: Labels) -> np.ndarray:
+    """Each label's place in _BY_PRECEDENCE. A range that is named as a phase is that phase."""
+
+    def named(name: str) -> np.ndarray:
+        return labels.is_kind("range") & labels.matching(rf"(?i)^\W*{re.escape(name)}\W*$")
+
+    tests = {
+        "compilation": labels.is_compilation(),
+        "checkpoint": named(names.CHECKPOINT),
+        "evaluation": named(names.EVALUATION),
+        "data": labels.is_wait_for_data() | named("data"),
+        "backward": named(names.BACKWARD) | labels.matching("^autograd::engine::"),
+        "forward": labels.is_kind("module") | named("forward") | named(names.GENERATE),
+        "optimizer": labels.matching(r"^Optimizer\.\w+#") | named("optimizer"),
+    }
+    conditions = [*(tests[name] for name in _BY_PRECEDENCE), labels.is_kind("op")]
+    return np.select(conditions, range(len(conditions)), NONE)
+
+
+def _divide(unions: list[Union], process: Process) -> dict[str, int]:
+    """A phase counts wherever it lies. `other` is the rest of the time from first to last step."""
+    by_phase = dict(zip(_BY_PRECEDENCE, unions, strict=False))
+    passes = by_phase["backward"].intervals()
+    by_phase["optimizer"] = _after_closures(by_phase["optimizer"], passes[1])
+    spent, so_far, covered = {}, Union(), 0
+    for name, union in by_phase.items():
+        so_far = Union(so_far, union)
+        before, covered = covered, so_far.length() if union.extent else covered
+        spent[name] = covered - before
+    extent = (process.first_ns, process.last_ns) if process.steps else so_far.extent
+    assert extent is not None
+    low, high = np.array(extent[:1]), np.array(extent[1:])
+    spent["other"] = int((high - low - so_far.within(low, high))[0])
+    low, high = _before_passes(passes, by_phase["forward"].intervals()[0], extent)
+    losses = int(
+        (Union(so_far, unions[_OPERATORS]).within(low, high) - so_far.within(low, high)).sum()
+    )
+    spent["forward"] += losses
+    spent["other"] -= losses
+    return spent
+
+
+def _after_closures(updates: Union, pass_ends: Times) -> Union:
+    """An optimizer that is given a closure runs the whole step inside its own range."""
+    start, end = updates.intervals()
+    latest = np.append(0, pass_ends)[np.searchsorted(pass_ends, end, "right")]
+    start = np.maximum(start, latest)
+    return Union().add(start, end - start)
+
+
+def _before_passes(
+    passes: tuple[Times, Times], calls: Times, extent: tuple[int, int]
+) -> tuple[Times, Times]:
+    """The stretches in which operators outside modules, such as a loss, are the forward pass.
+
+    Each ends with a backward pass, and starts with any first module call since the one before.
+    """
+    high, ends = passes
+    low = np.append(extent[0], ends)[:-1]
+    first_call = np.append(calls, extent[1])[np.searchsorted(calls, low)]
+    low = np.where(first_call < high, first_call, low).clip(*extent)
+    return low, np.maximum(high.clip(*extent), low)

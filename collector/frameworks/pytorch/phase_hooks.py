@@ -1,0 +1,80 @@
+"""The calls that show what a job is doing besides training: saving, evaluating, generating."""
+
+import functools
+import inspect
+import io
+import queue
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from collector.frameworks.boot._collector_imports import when_imported
+from collector.frameworks.pytorch.hooks import Exits, safely
+from collector.frameworks.pytorch.tracker import Tracker
+from collector.vocabulary.names import CHECKPOINT, EVALUATION
+
+Hook = Callable[..., None]  # `_hook` of patches.py
+
+_LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
+# A module, a name in it, and the phase that each call of that is. An absent one is passed over.
+_BLOCKS = (
+    ("safetensors.torch", "save_file", CHECKPOINT),
+    ("torch.distributed.checkpoint", "save", CHECKPOINT),
+    ("torch.distributed.checkpoint", "async_save", CHECKPOINT),
+    ("accelerate.accelerator", "Accelerator.save_state", CHECKPOINT),
+    ("transformers.modeling_utils", "PreTrainedModel.save_pretrained", CHECKPOINT),
+    ("transformers.trainer", "Trainer._save_checkpoint", CHECKPOINT),
+    ("transformers.trainer", "Trainer.save_model", CHECKPOINT),
+    ("transformers.trainer", "Trainer.evaluate", EVALUATION),
+    *((f"{each}.trainer.trainer", "Trainer.save_checkpoint", CHECKPOINT) for each in _LIGHTNING),
+    *((f"{each}.loops.evaluation_loop", "_EvaluationLoop.run", EVALUATION) for each in _LIGHTNING),
+)
+
+_seen_classes: "weakref.WeakSet[type]" = weakref.WeakSet()
+
+
+def install(hook: Hook) -> None:
+    def save(tracker: Tracker, exits: Exits, _: object = None, file: object = None) -> None:
+        if not isinstance(file, io.BytesIO):  # which is how a tensor is pickled
+            tracker.interludes.block(exits, CHECKPOINT)
+
+    def set_mode(tracker: Tracker, _: Exits, module: object, is_training: object = True) -> None:
+        if is_training:
+            tracker.interludes.before_training_mode()
+
+    hook(torch.serialization, "save", save, 2)
+    torch.save = torch.serialization.save
+    hook(torch.nn.Module, "train", set_mode, 2)
+    for module, name, phase in _BLOCKS:
+        when_imported(module, functools.partial(safely, _watch_block, hook, name, phase))
+
+
+def _watch_block(hook: Hook, name: str, phase: str, module: Any) -> None:
+    *classes, function = name.split(".")
+    owner = getattr(module, classes[0], None) if classes else module
+    if hasattr(owner, function):
+        hook(owner, function, lambda tracker, exits: tracker.interludes.block(exits, phase))
+
+
+def watch_generate(hook: Hook, model_class: type) -> None:
+    """Wraps the method `generate`, in whichever class defines it."""
+    if model_class in _seen_classes:
+        return
+    _seen_classes.add(model_class)
+    owner = next((each for each in model_class.__mro__ if "generate" in vars(each)), None)
+    method = owner and vars(owner)["generate"]
+    if not inspect.isfunction(method) or hasattr(method, "_is_watched"):
+        return
+    is_lazy = inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method)
+    if not (is_lazy or inspect.iscoroutinefunction(method)):  # those return before they have worked
+        hook(owner, "generate", Tracker.generate)
+        vars(owner)["generate"]._is_watched = True
+
+
+@functools.cache
+def watch_queues(hook: Hook) -> None:
+    """Only once a second thread takes batches, so that other jobs' queues stay as they are."""
+    hook(queue.Queue, "put", lambda tracker, _, target: tracker.queues.notice_put(target), 1)
+    hook(queue.Queue, "get", Tracker.take_from_queue, 1)

@@ -1,0 +1,168 @@
+"""Finds evaluation and saving in a job that marks neither, and keeps them out of its steps.
+
+Saving, and a trainer's own evaluation, are calls that `phase_hooks.py` knows by name. In a plain
+loop, evaluation shows as calls of a model without gradients. A frozen teacher is called so too, but
+in every step, and that is part of the forward pass.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable
+from time import monotonic_ns
+from typing import Any
+
+import torch
+
+from collector.client.instrument import Instrument
+from collector.frameworks.pytorch.hooks import Exits
+from collector.frameworks.pytorch.structure.step_finder import Cycle
+from collector.vocabulary.labels import Meaning
+from collector.vocabulary.names import EVALUATION
+
+PIECE_NS = 1_000_000_000  # a long evaluation is sent in pieces, so that a kill loses only the last
+
+
+class Interludes:
+    """Follows the thread that trains. `on_switch` is called as a step is put off or resumed."""
+
+    def __init__(self, instrument: Instrument, cycle: Cycle, on_switch: Callable[[], None]) -> None:
+        self._instrument = instrument
+        self._cycle = cycle
+        self._on_switch = on_switch
+        self._thread = threading.main_thread().ident
+        self._has_updated = self._has_worked = False  # ever, and in this step
+        self._is_put_off = False
+        self._blocks: list[object] = []  # the known calls that are under way
+        self._model: Callable[[], Any] = lambda: None  # the last that was called in training mode
+        self._fetched: int | None = None  # the id of a dataset
+        self._training_data: set[int | None] = set()
+        # The ids of the modules that were called without gradients, in this step and the last.
+        self._quiet: set[int] = set()
+        self._quiet_before: set[int] = set()
+        self._is_trained: dict[int, bool] = {}  # for those of this step
+        self._since_ns: int | None = None  # of an evaluation that is under way
+        self._last_sign_ns = 0
+        self._native_thread = 0
+
+    def block(self, exits: Exits, name: str) -> None:
+        """A call that is evaluation or saving from its start to its end."""
+        if not self._is_followed():
+            return
+        began_ns, token = monotonic_ns(), object()
+
+        def leave() -> None:
+            if token in self._blocks:
+                self._blocks.remove(token)
+                self._send(name, began_ns, monotonic_ns())
+                if not self._blocks and self._since_ns is None:
+                    self._resume(None)
+
+        exits.append(leave)
+        self._blocks.append(token)
+        self._put_off()
+
+    def before_call(self, module: Any) -> None:
+        """Of an outermost module."""
+        if not self._is_followed() or self._blocks:
+            return
+        if not torch.is_grad_enabled():
+            if self._is_evaluated(module):
+                self._evaluate()
+            elif not self._is_in_eval_mode():
+                self._end_evaluation()
+            self._quiet.add(id(module))
+        elif module.training or self._since_ns is None:
+            self.notice_training()
+            self._training_data.add(self._fetched)
+            if module.training:
+                self._model = weakref.ref(module)
+
+    def after_call(self) -> None:
+        if self._since_ns is not None and self._is_followed():
+            self._evaluate()
+
+    def before_fetch(self, dataset: object) -> None:
+        if not self._is_followed() or self._blocks:
+            return
+        if id(dataset) in self._training_data:
+            self._end_evaluation()
+        elif self._is_in_eval_mode():
+            self._evaluate()
+        self._fetched = id(dataset) if self._since_ns is None else None
+
+    def before_training_mode(self) -> None:
+        """The job calls `train()`."""
+        if self._since_ns is not None and self._is_followed() and not self._blocks:
+            self._end_evaluation()
+
+    def notice_training(self) -> None:
+        """A forward pass with gradients, a backward pass or an update."""
+        if not self._blocks:
+            self._thread = threading.get_ident()
+            self._end_evaluation()
+            self._has_worked = True
+
+    def notice_step_end(self) -> None:
+        self._has_updated, self._has_worked = True, False
+        self._quiet_before, self._quiet, self._is_trained = self._quiet, set(), {}
+
+    def close(self) -> None:
+        if self._since_ns is not None:
+            self._send(EVALUATION, self._since_ns, self._last_sign_ns)
+            self._since_ns = None
+
+    def _is_followed(self) -> bool:
+        instrument = self._instrument
+        if threading.get_ident() != self._thread or instrument.process.is_helper:
+            return False
+        return instrument.is_recording or self._is_put_off
+
+    def _is_evaluated(self, module: Any) -> bool:
+        if id(module) not in self._is_trained and not module.training:
+            self._is_trained[id(module)] = bool(self._cycle) and self._cycle.trains(module)
+        if not module.training and self._is_trained[id(module)]:
+            return True
+        is_unusual = id(module) not in self._quiet_before
+        return self._has_updated and not self._has_worked and is_unusual
+
+    def _is_in_eval_mode(self) -> bool:
+        return (model := self._model()) is not None and not model.training
+
+    def _evaluate(self) -> None:
+        self._last_sign_ns = now_ns = monotonic_ns()
+        if self._since_ns is None:
+            self._since_ns = now_ns
+            self._put_off()
+        elif now_ns - self._since_ns > PIECE_NS:
+            since_ns, self._since_ns = self._since_ns, now_ns
+            self._send(EVALUATION, since_ns, now_ns)
+
+    def _end_evaluation(self) -> None:
+        """It lasts while the model is in eval mode, as metrics follow the last call."""
+        if (since_ns := self._since_ns) is not None:
+            end_ns = monotonic_ns() if self._is_in_eval_mode() else self._last_sign_ns
+            self._since_ns = None
+            self._send(EVALUATION, since_ns, end_ns)
+            self._resume(end_ns)
+        self._resume(None)
+
+    def _put_off(self) -> None:
+        self._native_thread = threading.get_native_id()
+        if not (self._has_worked or self._is_put_off or self._instrument.steps.are_marked):
+            self._on_switch()
+            self._is_put_off = True
+            self._instrument.steps.found.put_off()
+
+    def _resume(self, began_ns: int | None) -> None:
+        if self._is_put_off:
+            self._instrument.steps.found.resume(began_ns)
+            self._is_put_off = False
+            self._on_switch()
+
+    def _send(self, name: str, start_ns: int, end_ns: int) -> None:
+        """Afterwards, as its end is known only later. So it is no span's parent."""
+        if self._instrument.is_recording:
+            columns = {"start_ns": start_ns, "duration_ns": end_ns - start_ns, "self_ns": 0}
+            columns |= {"thread": self._native_thread, "step": self._instrument.steps.current}
+            rows = {column: [value] for column, value in columns.items()}
+            self._instrument.spans.add([Meaning(name, "range")], rows)

@@ -1,0 +1,21 @@
+"""Whose code a Python file is."""
+
+import re
+
+from collector.vocabulary.names import OWN_FOLDERS
+
+# Python's own, and that of torch, numpy and the collector.
+_MACHINERY = re.compile(
+    r"/lib(64)?/python3[.0-9t]*/(?!(site|dist)-packages/)|^<frozen |^<eval_with_key>"
+    rf"|/(site|dist)-packages/(torch|numpy|collector)/|/torchinductor_|{OWN_FOLDERS}"
+)
+_INSTALLED = re.compile(r"/(site|dist)-packages/")
+
+
+def is_machinery(file: str) -> bool:
+    """Whether its lines are never the answer. The *job's line* is the innermost of the others."""
+    return bool(_MACHINERY.search(file))
+
+
+def is_installed(file: str) -> bool:
+    return bool(_INSTALLED.search(file))

@@ -1,0 +1,61 @@
+"""The sampler: how true its shares are, and what it costs a job without torch."""
+
+import itertools
+import shutil
+import statistics
+import subprocess
+import sys
+
+from tests.benchmarks.harness import Figure, alternate, scratch
+from tests.lines.shares import record_mixed, worst_error
+from tests.support import COLLECTOR
+
+# It does a fixed piece of work, thirty frames deep, for each line that it reads.
+IN_TURNS = """
+import sys, time
+def work(depth):
+    return work(depth - 1) if depth else sum(i * i % 7 for i in range(1_000_000))
+for _ in sys.stdin:
+    began = time.perf_counter()
+    work(30)
+    print(time.perf_counter() - began, flush=True)
+"""
+
+
+class InTurns:
+    def __init__(self, *prefix):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        command = [*map(str, prefix), sys.executable, "-c", IN_TURNS]
+        self.process = subprocess.Popen(command, text=True, **pipes)
+
+    def __call__(self):
+        print(file=self.process.stdin, flush=True)
+        while not (line := self.process.stdout.readline())[:1].isdecimal():
+            assert line, "the job has ended"  # else it is a line of py-spy's
+        return 1000 * float(line)
+
+
+def turn_times(folder, number):
+    spy = shutil.which("py-spy", path=f"{sys.prefix}/bin")
+    jobs = (
+        InTurns(),
+        InTurns(*COLLECTOR, "run", "-o", folder / f"run{number}"),
+        InTurns(spy, "record", "--nonblocking", "-o", folder / f"spy{number}", "--"),
+    )
+    times = alternate(30, *jobs)
+    for job in jobs:
+        job.process.communicate()
+    return times
+
+
+def figures():
+    with scratch() as folder:
+        for number, more in enumerate([[], ["torch"]]):
+            runs = (record_mixed(folder / f"mixed{number}{each}", 5, *more) for each in range(3))
+            error = max(itertools.starmap(worst_error, runs))
+            name = f"worst share, {'with' if more else 'without'} torch"
+            yield Figure(name, f"{error:.1f} points off", "the job's own timers", error, "", 3)
+        trials = [turn_times(folder, number) for number in range(9)]
+    bare, ours, peer = map(statistics.fmean, zip(*trials, strict=True))
+    against = f"bare job {bare:.1f} ms, py-spy {peer / bare:.2f}x"
+    yield Figure("a job without torch", f"{ours:.1f} ms", against, ours / bare, "x", 1.03, aim=1.01)

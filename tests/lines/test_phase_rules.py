@@ -1,0 +1,29 @@
+"""The division into phases, on made-up spans."""
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from collector.analysis.data.intervals import Union
+from collector.analysis.data.processes import MAIN, Process
+from collector.analysis.lines.phase_time import _BY_PRECEDENCE, _divide
+
+INTERVALS = st.lists(st.tuples(st.integers(100, 180), st.integers(0, 20)), max_size=4)
+
+
+def divide(*by_phase):
+    unions = [Union().add(*np.array(each, np.int64).reshape(-1, 2).T) for each in by_phase]
+    return _divide(unions, Process(MAIN, 1, 1, 100, 200))
+
+
+@given(st.lists(INTERVALS, min_size=8, max_size=8))
+def test_phases_add_up_to_the_steps_and_none_is_below_zero(by_phase):
+    spent = divide(*by_phase)
+    assert sum(spent.values()) == 100 and min(spent.values()) >= 0
+
+
+def test_a_loss_is_forward_and_what_follows_backward_is_not():
+    given = {"forward": [(110, 10)], "backward": [(130, 10)]}
+    operators = [(100, 5), (122, 3), (150, 7)]
+    spent = divide(*(given.get(name, []) for name in _BY_PRECEDENCE), operators)
+    assert (spent["forward"], spent["backward"], spent["other"]) == (13, 10, 77)

@@ -1,0 +1,185 @@
+"""Phases, steps, compilations and generations that are found with no marks.
+
+A sleep is the only work whose least length is known, so the planted costs are sleeps.
+"""
+
+import queue
+import threading
+import time
+
+import torch
+
+import collector
+from tests.support import cli, rows, script
+
+NAP_S = 0.05
+
+
+class Slow(torch.nn.Linear):
+    """A model that naps whenever it is called without gradients."""
+
+    def forward(self, x):
+        time.sleep(0 if torch.is_grad_enabled() else NAP_S)
+        return super().forward(x)
+
+
+def trainer():
+    model = Slow(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step():
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+
+    return model, step
+
+
+def seconds(run):
+    return {row["Phase"]: row["Time(us)"] / 1e6 for row in rows(run, "phases")}
+
+
+def named(run, *names):
+    return [span for span in rows(run) if span["name"] in names]
+
+
+def overlap(run, name):
+    """How many spans of this name share time with a step."""
+    bounds = [(n["start_ns"], n["start_ns"] + n["duration_ns"]) for n in named(run, "step")]
+    return sum(
+        any(low < n["start_ns"] + n["duration_ns"] and n["start_ns"] < high for low, high in bounds)
+        for n in named(run, name)
+    )
+
+
+def test_evaluation_and_saving_are_in_no_step_and_count_after_the_last():
+    with collector.profile() as profile:
+        model, step = trainer()
+        for _ in range(2):
+            model.train()
+            step(), step()
+            model.eval()
+            with torch.no_grad():
+                model(torch.ones(2))
+                time.sleep(NAP_S)  # metrics
+                model(torch.ones(2))
+            torch.save(model.state_dict(), "saved.pt")
+    run = profile.run
+    assert [span["step"] for span in named(run, "step")] == [0, 1, 2, 3]
+    assert seconds(run)["evaluation"] >= 6 * NAP_S and seconds(run)["checkpoint"] > 0
+    assert len(named(run, "checkpoint")) == 2
+    assert overlap(run, "evaluation") == overlap(run, "checkpoint") == 0
+    assert [span["step"] for span in named(run, "Slow")] == [0, 1, None, None, 2, 3, None, None]
+
+
+def test_an_evaluation_with_no_eval_mode_is_found_and_a_teacher_is_none():
+    with collector.profile() as profile:
+        (model, step), teacher = trainer(), Slow(2, 2).eval()
+        for number in range(6):
+            with torch.no_grad():
+                teacher(torch.ones(2))
+            step()
+            if number == 3:
+                with torch.no_grad():
+                    model(torch.ones(2))
+    assert len(named(profile.run, "evaluation")) == 1
+    assert seconds(profile.run)["forward"] >= 6 * NAP_S
+
+
+def test_an_optimizer_that_is_given_a_closure_is_not_charged_for_it():
+    with collector.profile() as profile:
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model(torch.ones(2))
+        optimizer.step(lambda: (time.sleep(NAP_S), model(torch.ones(2)).sum().backward()))
+    assert seconds(profile.run)["other"] >= NAP_S
+
+
+def test_only_the_stepping_threads_wait_is_for_data_and_a_fed_queue_counts():
+    class Data(torch.utils.data.Dataset):
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, index):
+            time.sleep(NAP_S)
+            return torch.ones(2)
+
+    batches, others = queue.Queue(), queue.Queue()
+    with collector.profile() as profile:
+        _, step = trainer()
+        loader = torch.utils.data.DataLoader(Data())
+        feeder = threading.Thread(target=lambda: [batches.put(each) for each in loader])
+        feeder.start()
+        feeder.join()
+        for _ in range(6):
+            others.put(1), others.get()
+            batches.get()
+            step()
+    waits = named(profile.run, "waiting for a loader's queue")
+    assert len(waits) == 6
+    assert seconds(profile.run)["data"] == sum(n["duration_ns"] for n in waits) / 1000 / 1e6
+
+
+def test_an_optimizer_that_steps_now_and_then_loses_no_step():
+    with collector.profile() as profile:
+        (_, often), (_, seldom) = trainer(), trainer()
+        for number in range(10):
+            often()
+            if number % 5 == 4:
+                seldom()
+    assert [span["step"] for span in named(profile.run, "step")] == list(range(10))
+
+
+def test_each_compilation_has_its_function_line_and_reason():
+    job = script("""
+        import collector, torch
+        torch._dynamo.config.recompile_limit = 2
+        def double(x):
+            y = x.cos()
+            print(end="")
+            return y
+        compiled = torch.compile(double, backend="aot_eager", dynamic=False)
+        for size in (2, 2, 3, 4):
+            with collector.step(): compiled(torch.ones(size))
+    """)
+    assert "1 graph break" in cli("run", "-o", "r", *job).stderr
+    run = collector.open_run("r")
+    found = [row for row in rows(run, "compilations") if row["Function"] == "double"]
+    assert [(row["Event"], row["Step"], row["Line"]) for row in found] == [
+        ("compile", 0, 4),
+        ("graph break", 0, 6),
+        ("recompile", 2, 4),
+        ("recompile limit", 3, 4),
+    ]
+    assert "expected 2, actual 3" in found[2]["Reason"] and found[2]["Duration(us)"] > 0
+    assert len(named(run, "aten::cos")) == 4  # and none on the compiler's fake tensors
+
+
+class Writer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = torch.nn.Linear(2, 2)
+
+    def forward(self, nap_s):
+        time.sleep(nap_s)
+
+    def generate(self, tokens):
+        self.encoder(torch.ones(2))
+        for number in range(tokens):
+            self(NAP_S if number else 4 * NAP_S)
+
+
+def test_the_first_call_stands_apart_in_each_generation_and_in_a_plain_loop():
+    model = Writer()
+    with collector.profile() as profile:
+        model.generate(3), model.generate(1)
+        model(2 * NAP_S), model(0)
+    three, one, loop = rows(profile.run, "generations")
+    assert [(n["Kind"], n["Calls"]) for n in (three, one, loop)] == [
+        ("generate", 3),
+        ("generate", 1),
+        ("loop", 2),
+    ]
+    first, later = three["Time To First Token(us)"], three["Time Per Token(us)"]
+    assert first >= 4e6 * NAP_S and later >= 1e6 * NAP_S
+    assert abs(first + 2 * later - three["Time(us)"]) < 1
+    assert one["Time Per Token(us)"] is None and loop["Time To First Token(us)"] >= 2e6 * NAP_S
