@@ -12,7 +12,8 @@ from collector.analysis.lines.line_time import Owner, Time, function_of
 from collector.analysis.lines.phase_time import PhaseTime
 from collector.analysis.lines.stacks import Line
 
-LINE_ROWS, FEEDER_ROWS = 6, 2
+LINE_ROWS, FEEDER_ROWS = 8, 2
+PACKAGE_ROWS = 4  # so that a model's lines leave room for those that the user can edit
 LEAST_SHARE, NOTABLE_SHARE = 0.005, 0.05  # for a line, and for time that has none
 DATA_SHARE = 0.05  # from this on, it matters what those who load the data do
 
@@ -67,7 +68,7 @@ def _rows(times: dict[Owner, Time], count: int, *, counts_idle: bool) -> list[tu
         for owner, time in times.items()
     }
     whole, rows = sum(spent.values()), []
-    for owner, ns in collections.Counter(spent).most_common(count):
+    for owner, ns in _chosen(spent, count):
         if ns > 0 and ns >= (LEAST_SHARE if owner.line else NOTABLE_SHARE) * whole:
             time = times[owner]
             parts = {"operators": time.operators, "Python": time.running, "waiting": time.waiting}
@@ -77,6 +78,16 @@ def _rows(times: dict[Owner, Time], count: int, *, counts_idle: bool) -> list[tu
             figures = ns / 1000, round(100 * ns / whole, 3), max(parts, key=parts.__getitem__)
             rows.append((place, *figures, text, _short(owner.called_from)))
     return list(rows)
+
+
+def _chosen(spent: dict[Owner, int], count: int) -> list[tuple[Owner, int]]:
+    """The dearest, but for a package's lines that would crowd out notable ones of the user's."""
+    ordered = collections.Counter(spent).most_common()
+    least_ns = NOTABLE_SHARE / 2 * sum(spent.values())
+    in_packages = [each for each in ordered if each[0].called_from][:PACKAGE_ROWS]
+    own = [each for each in ordered if not each[0].called_from and each[1] >= least_ns]
+    first = sorted(in_packages + own, key=lambda each: -each[1])
+    return sorted(list(dict.fromkeys(first + ordered))[:count], key=lambda each: -each[1])
 
 
 def _short(line: Line | None) -> str | None:

@@ -32,7 +32,7 @@ class Interludes:
         self._thread = threading.main_thread().ident
         self._has_updated = self._has_worked = False  # ever, and in this step
         self._is_put_off = False
-        self._blocks: list[object] = []  # the known calls that are under way
+        self._blocks: list[str] = []  # the names of the known calls that are under way
         self._model: Callable[[], Any] = lambda: None  # the last that was called in training mode
         self._fetched: int | None = None  # the id of a dataset
         self._training_data: set[int | None] = set()
@@ -46,19 +46,19 @@ class Interludes:
 
     def block(self, exits: Exits, name: str) -> None:
         """A call that is evaluation or saving from its start to its end."""
-        if not self._is_followed():
+        if not self._is_followed() or name in self._blocks:  # a trainer saves by calling torch
             return
-        began_ns, token = monotonic_ns(), object()
+        began_ns = monotonic_ns()
 
         def leave() -> None:
-            if token in self._blocks:
-                self._blocks.remove(token)
+            if name in self._blocks:
+                self._blocks.remove(name)
                 self._send(name, began_ns, monotonic_ns())
                 if not self._blocks and self._since_ns is None:
                     self._resume(None)
 
         exits.append(leave)
-        self._blocks.append(token)
+        self._blocks.append(name)
         self._put_off()
 
     def before_call(self, module: Any) -> None:
