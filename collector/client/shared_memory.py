@@ -7,6 +7,7 @@ import os
 import resource
 
 from collector.client.process.descriptors import Descriptor, number_of
+from collector.protocol import linux
 from collector.protocol.packets import Geometry
 from collector.protocol.shm.layout import MEMORY_VERSION, ORDERED_STORES, memory_bytes
 
@@ -65,14 +66,14 @@ def _map_over(memory: mmap.mmap, fd: int) -> None:
 
 
 def _sealed_file(size: int) -> Descriptor | None:
-    if not ORDERED_STORES or not hasattr(os, "memfd_create"):
+    if not ORDERED_STORES:
         return None
     if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < size:
         return None  # `ulimit -f` holds for a file in memory too, and is enforced by a signal
     try:
-        file = Descriptor(os.memfd_create("collector", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
+        file = Descriptor(linux.memfd_create("collector"))
         os.ftruncate(file.fileno(), size)
-        fcntl.fcntl(file.fileno(), fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        fcntl.fcntl(file.fileno(), linux.F_ADD_SEALS, linux.F_SEAL_SHRINK | linux.F_SEAL_GROW)
     except OSError:
         return None
     return file

@@ -19,8 +19,9 @@ from collector.client.sampler.sample_file import SampleFile
 from collector.client.sampler.source_text import SourceText
 from collector.client.transport.connection import Connection
 from collector.errors import CollectorError
-from collector.protocol.packets import Goodbye, Hello, Packet, Rows, Rule, Totals, Welcome
+from collector.protocol.packets import Goodbye, Hello, Note, Packet, Rows, Rule, Totals, Welcome
 from collector.vocabulary.python_files import is_machinery
+from collector.vocabulary.warnings import Loss, kind_of
 from collector.workflows.destination import Destination
 
 INTERVAL_S = 0.1
@@ -96,6 +97,12 @@ class _Process:
         self._described.clear()
         self._samples.clear()
 
+    def note_loss(self, error: Exception) -> None:
+        loss = Loss(f"later samples of pid {self.file.pid} are missing: {error!r:.200}")
+        self._described = [*self._described, Note(text=str(loss), kind=kind_of(loss))]
+        with contextlib.suppress(CollectorError):
+            self.send()
+
     def close(self) -> None:
         if self.connection is not None:
             with contextlib.suppress(CollectorError), self.connection:
@@ -112,7 +119,8 @@ class _Process:
         if rows.table == "python_frames":
             self._files |= dict(zip(columns["frame"], columns["file"], strict=True))
             lines = zip(columns["file"], columns["line"], strict=True)
-            if texts := self._text.columns(each for each in lines if not is_machinery(each[0])):
+            wanted = ((file, line) for file, line in lines if line and not is_machinery(file))
+            if texts := self._text.columns(wanted):
                 self._described.append(Rows(table="source_lines", columns=texts))
         elif rows.table == "python_stacks":
             for stack, caller, frame in zip(*columns.values(), strict=True):
@@ -191,8 +199,9 @@ class PlainProcesses:
                     self._has_others = True
                     process.connect(self._to, self._invocation)
                 process.send()
-            except (CollectorError, LookupError, TypeError, ValueError):
+            except (CollectorError, LookupError, TypeError, ValueError) as error:
                 has_ended = True  # the service is gone, or the job has damaged the file
+                process.note_loss(error)
             if is_withdrawn or has_ended:
                 self._let_go(process)
 

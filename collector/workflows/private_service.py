@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
 from collector.errors import CollectorError, InputError, ServiceError
+from collector.protocol import linux
 from collector.protocol.transport.address import parse_address
 from collector.workflows.destination import (
     Destination,
@@ -136,7 +137,7 @@ def _wait_for_stop(orders: TextIO) -> bool:
 def _watching(pid: int) -> Iterator[int | None]:
     """A descriptor that can be read once the process has ended. None if it has, or off Linux."""
     try:
-        fd = os.pidfd_open(pid)
+        fd = linux.pidfd_open(pid)
     except (OSError, AttributeError):
         yield None
         return

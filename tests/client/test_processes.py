@@ -71,3 +71,13 @@ def test_a_signal_waits_for_the_jobs_own_thread(prelude):
     """)
     threads = cli("run", "--hang-timeout", 60, *job).stdout.split()
     assert threads == ["MainThread", "link", *["memory"] * bool(prelude), "source", "stacks"]
+
+
+def test_a_python_that_was_built_without_memfd_still_shares_its_memory(service):
+    code = """
+        import fcntl, os
+        for name in ("memfd_create", "pidfd_open"): vars(os).pop(name, None)
+        for name in ("F_ADD_SEALS", "F_SEAL_SHRINK"): vars(fcntl).pop(name, None)
+        print(collector.connect(run="run")._recorder.link.shared)
+    """
+    assert service.run_job(code).strip() == "True"

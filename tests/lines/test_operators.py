@@ -77,6 +77,9 @@ def test_shapes_are_readable_and_each_flop_is_in_one_row():
     assert (row["Shapes"], row["FLOPs"]) == ("[128, 512] × [512, 64]", 2 * 128 * 512 * 64)
 
 
+@pytest.mark.skipif(
+    torch.__version__ < "2.11", reason="an older torch does not mark the handing on"
+)
 def test_a_dispatch_mode_is_no_operator():
     class Mode(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -92,7 +95,7 @@ def test_a_dispatch_mode_is_no_operator():
         }
         for each in ("r", "trace.json")
     )
-    assert "PythonDispatchMode" in [event.name for event in peer.events()]
+    assert "PythonDispatchMode" in [n.name for n in peer.events()]
     assert "PythonDispatchMode" not in live | imported and live["aten::neg"] == 1
 
 

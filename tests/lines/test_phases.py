@@ -7,6 +7,7 @@ import queue
 import threading
 import time
 
+import pytest
 import torch
 
 import collector
@@ -129,10 +130,11 @@ def test_an_optimizer_that_steps_now_and_then_loses_no_step():
     assert [span["step"] for span in named(profile.run, "step")] == list(range(10))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="an older torch keeps no reasons")
 def test_each_compilation_has_its_function_line_and_reason():
     job = script("""
         import collector, torch
-        torch._dynamo.config.recompile_limit = 2
+        torch._dynamo.config.cache_size_limit = 2
         def double(x):
             y = x.cos()
             print(end="")

@@ -152,7 +152,32 @@ def test_code_that_takes_a_dead_ones_address_is_not_taken_for_it():
 def test_a_python_whose_frames_cannot_be_read_gives_a_note():
     code = "import sys; sys.modules['collector.client.sampler._native'] = None\n"
     code += "import torch; torch.nn.Linear(2, 2)(torch.ones(2))"
-    cli("run", "-o", "r", sys.executable, "-c", code)
+    cli("run", "-o", "r", "env", "COLLECTOR_SAMPLES=", sys.executable, "-c", code)
     run = collector.open_run("r")
     assert "not tied to lines" in " ".join(run.warnings) and rows(run, "lines") == []
     assert rows(run, "modules")[0]["Backward(us)"] is None
+
+
+def test_the_sampler_does_not_crash_a_job_whose_threads_frames_and_code_come_and_go():
+    _, run = record("""
+        import asyncio, gc, os, threading
+        def nested(depth):
+            yield from nested(depth - 1) if depth else range(50)
+        async def task(depth):
+            await (task(depth - 1) if depth else asyncio.sleep(0))
+        def churn():
+            for number in range(30):
+                exec(f"def f(n): return n and f(n - 1)\\nf({number * 20})", {})
+                list(nested(40)), asyncio.run(task(30))
+        end = time.process_time() + 3
+        while time.process_time() < end:
+            threads = [threading.Thread(target=churn) for _ in range(6)]
+            for each in threads: each.start()
+            for each in threads: each.join()
+            if not (child := os.fork()): churn(); os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+            gc.collect()
+    """)
+    lines = {row["Line"] for row in rows(run, "lines") if row["Function"] == "nested"}
+    assert lines <= {8, 9} and run.warnings == []
+    assert sum(row["duration_ns"] for row in rows(run, "python_samples")) > 2e9

@@ -1,5 +1,6 @@
 """Statistics by name over all ranks and devices, the largest first."""
 
+import collections
 import functools
 
 import numpy as np
@@ -46,11 +47,16 @@ def steps(dataset: Dataset) -> Summary | None:
 
 
 def collectives(communication_statistic: pa.Table) -> pa.Table:
-    sums = communication_statistic.group_by("OP Type", use_threads=False).aggregate(
-        [("Count", "sum"), ("Total Time(us)", "sum"), ("Max Time(us)", "max")]
-    )
-    sums = sums.rename_columns(["Collective", "Count", "Time(us)", "Max(us)"])
-    return sums.sort_by([("Time(us)", "descending")])
+    """Summed by hand: Arrow's `group_by` loads a library, which takes 3% of a trace's summary."""
+    by_type = collections.defaultdict(list)
+    for row in communication_statistic.to_pylist():
+        by_type[row["OP Type"]].append((row["Count"], row["Total Time(us)"], row["Max Time(us)"]))
+    rows = []
+    for name, own in by_type.items():
+        counts, totals, longest = zip(*own, strict=True)
+        rows.append((name, sum(counts), sum(totals), max(longest)))
+    columns = {"Collective": TEXT, "Count": INTEGER, "Time(us)": REAL, "Max(us)": REAL}
+    return from_rows(columns, sorted(rows, key=lambda row: -row[2]))
 
 
 def _by_name(

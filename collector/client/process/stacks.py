@@ -13,6 +13,7 @@ from collector.client.process import busy_threads, forks
 from collector.client.process.descriptors import Descriptor, number_of
 from collector.client.process.interrupts import ignoring
 from collector.client.process.threads import FATAL, signals_blocked, start_thread
+from collector.protocol import linux
 
 
 class Stacks:
@@ -28,8 +29,8 @@ class Stacks:
         self._stop = threading.Event()
         self._timeout_s: float | None = None
         self._busy = busy_threads.BusyThreads()
-        with contextlib.suppress(OSError, AttributeError):
-            self._file = Descriptor(os.memfd_create("collector-stacks"))
+        with contextlib.suppress(OSError):
+            self._file = Descriptor(linux.memfd_create("collector-stacks"))
 
     @property
     def fd(self) -> int | None:

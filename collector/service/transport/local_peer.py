@@ -10,6 +10,7 @@ import socket
 
 import trio
 
+from collector.protocol import linux
 from collector.protocol.packets import Geometry
 from collector.protocol.shm.layout import MEMORY_VERSION, ORDERED_STORES, memory_bytes
 from collector.protocol.shm.stack_file import read_stacks
@@ -57,7 +58,7 @@ class LocalPeer(Peer):
         size = memory_bytes(geometry)
         try:
             # A file that shrank under us would end the whole service with SIGBUS.
-            is_sealed = fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+            is_sealed = fcntl.fcntl(fd, linux.F_GET_SEALS) & linux.F_SEAL_SHRINK
             if not ORDERED_STORES or not is_sealed or os.fstat(fd).st_size < size:
                 return None
             return mmap.mmap(fd, size)

@@ -8,6 +8,8 @@ import struct
 
 import trio
 
+from collector.protocol import linux
+
 EXIT_WAIT_S = 2.0  # a dying process closes its socket a moment before it has ended
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
 
@@ -26,10 +28,10 @@ class Process:
         try:
             credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
             self._pid = struct.unpack("iII", credentials)[0]
-            self._pidfd = os.pidfd_open(self._pid)
+            self._pidfd = linux.pidfd_open(self._pid)
         except ProcessLookupError:
             self.has_ended.set()
-        except (OSError, AttributeError):
+        except (OSError, AttributeError):  # the second off Linux
             self.is_watched = False
 
     async def watch(self) -> None:
