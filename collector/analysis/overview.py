@@ -120,18 +120,20 @@ def _leading_sections(results: dict[str, Any], has_steps: bool) -> Iterator[Sect
     title = "Phases, per step" if has_steps else "Phases"
     shares = _shares("phases", title, {name: ns / 1000 for name, ns in spent.items()}, count)
     yield attrs.evolve(shares, table=shares.table.rename_columns(["Phase", "Mean(us)", "Share(%)"]))
-    yield Section(
-        "lines", "Lines, after start-up", leading_lines(results.get("lines", {}), spent, has_steps)
-    )
+    lines = results.get("lines", {})
+    title = "Lines, mean of ranks" if len({n.rank for n in lines}) > 1 else "Lines, after start-up"
+    yield Section("lines", title, leading_lines(lines, spent, has_steps))
 
 
 def _sections(results: dict[str, Any], times: list[StepTime], has_steps: bool) -> Iterator[Section]:
     if times:
         spent = {n: sum(int(t.spent_ns[n].sum()) for t in times) / 1000 for n in times[0].spent_ns}
         count = sum(len(each.steps) for each in times)
-        yield _shares(
-            "host", "Where a step goes" if has_steps else "Where the time goes", spent, count
+        # Lines cover more of the job, and the two must not seem to disagree.
+        without_steps = (
+            "From the first operator to the last" if results.get("lines") else "Where the time goes"
         )
+        yield _shares("host", "Where a step goes" if has_steps else without_steps, spent, count)
     if len(table := results.get("step_breakdown", ())):
         spent = {name: float(us.sum()) for name, us in step_time.on_device_us(table).items()}
         each = "" if table["Step"].null_count else ", in a step"

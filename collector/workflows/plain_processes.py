@@ -28,6 +28,8 @@ INTERVAL_S = 0.1
 PATIENCE_S = 5.0
 WORK_NS = 300_000_000  # running at the job's lines, outside imports, and a twentieth of its life
 ALONE_NS = 2_000_000_000  # at such lines, running or not, for the job's only Python process
+# Short processes, such as a pool's workers, are taken if together they have done much.
+SHORT_NS, TOGETHER_NS, MAX_SHORT = 50_000_000, 500_000_000, 256
 MAX_HELD = 3000  # packets of samples
 
 
@@ -97,8 +99,8 @@ class _Process:
         self._described.clear()
         self._samples.clear()
 
-    def note_loss(self, error: Exception) -> None:
-        loss = Loss(f"later samples of pid {self.file.pid} are missing: {error!r:.200}")
+    def note_loss(self, text: str) -> None:
+        loss = Loss(text)
         self._described = [*self._described, Note(text=str(loss), kind=kind_of(loss))]
         with contextlib.suppress(CollectorError):
             self.send()
@@ -154,6 +156,8 @@ class PlainProcesses:
         self._processes: dict[Path, _Process] = {}
         self._seen = 0
         self._best: _Process | None = None  # of those that have ended unsent
+        self._short: list[_Process] = []
+        self._short_ns = 0  # also of those past the limit
         self._has_others = False  # some process is in the run
         self._is_closed = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -176,11 +180,15 @@ class PlainProcesses:
         self._look()
         for process in list(self._processes.values()):
             self._let_go(process)
-        if (best := self._best) is not None and not self._has_others:
+        last = [] if self._best is None or self._has_others else [self._best]
+        last = self._short if self._short_ns >= TOGETHER_NS else last
+        for process in last:
             with contextlib.suppress(CollectorError):
-                best.connect(self._to, self._invocation)
-                best.send()
-            best.close()
+                process.connect(self._to, self._invocation)
+                process.send()
+                if process is last[-1] and len(last) == MAX_SHORT:
+                    process.note_loss(f"lines has only the first {MAX_SHORT} short processes.")
+            process.close()
 
     def _look(self) -> None:
         assert self.folder is not None
@@ -201,13 +209,19 @@ class PlainProcesses:
                 process.send()
             except (CollectorError, LookupError, TypeError, ValueError) as error:
                 has_ended = True  # the service is gone, or the job has damaged the file
-                process.note_loss(error)
+                process.note_loss(
+                    f"later samples of pid {process.file.pid} are lost: {error!r:.200}"
+                )
             if is_withdrawn or has_ended:
                 self._let_go(process)
 
     def _let_go(self, process: _Process) -> None:
         del self._processes[process.file.path]
+        is_withdrawn = process.file.is_withdrawn
         process.close()
+        if process.connection is None and process.running_ns >= SHORT_NS and not is_withdrawn:
+            self._short_ns += process.running_ns
+            self._short += [process] if len(self._short) < MAX_SHORT else []
         if process.own_ns and (self._best is None or _merit(process) > _merit(self._best)):
             self._best = process
 

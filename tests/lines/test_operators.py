@@ -77,9 +77,7 @@ def test_shapes_are_readable_and_each_flop_is_in_one_row():
     assert (row["Shapes"], row["FLOPs"]) == ("[128, 512] × [512, 64]", 2 * 128 * 512 * 64)
 
 
-@pytest.mark.skipif(
-    torch.__version__ < "2.11", reason="an older torch does not mark the handing on"
-)
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="an older torch does not mark it")
 def test_a_dispatch_mode_is_no_operator():
     class Mode(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):

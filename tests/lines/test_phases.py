@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import collector
-from tests.support import cli, rows, script
+from tests.support import cli, cli_json, rows, script
 
 NAP_S = 0.05
 
@@ -77,7 +77,8 @@ def test_an_evaluation_with_no_eval_mode_is_found_and_a_teacher_is_none():
         (model, step), teacher = trainer(), Slow(2, 2).eval()
         for number in range(6):
             with torch.no_grad():
-                teacher(torch.ones(2))
+                for _ in range(2 * (number % 2 == 0)):
+                    teacher(torch.ones(2))
             step()
             if number == 3:
                 with torch.no_grad():
@@ -185,3 +186,23 @@ def test_the_first_call_stands_apart_in_each_generation_and_in_a_plain_loop():
     assert first >= 4e6 * NAP_S and later >= 1e6 * NAP_S
     assert abs(first + 2 * later - three["Time(us)"]) < 1
     assert one["Time Per Token(us)"] is None and loop["Time To First Token(us)"] >= 2e6 * NAP_S
+
+
+def test_a_wait_in_backward_has_its_line_and_a_chosen_step_has_all_of_its_time():
+    job = script("""
+        import functools, time, torch
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        engine, wait = torch.autograd.Variable._execution_engine, functools.partial(time.sleep, 0.3)
+        model.bias.register_hook(lambda _: engine.queue_callback(wait))  # as DDP waits
+        for step in range(3):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+            if step == 1:
+                with torch.no_grad(): model(torch.ones(2))
+                time.sleep(0.4)
+    """)
+    cli("run", "-o", "r", *job)
+    found = cli_json("summary", "r", "--steps", 2, "--table", "lines")
+    waits = {row["Text"]: row["Waiting(us)"] for row in found}
+    assert waits["time.sleep(0.4)"] > 2e5 and waits["model(torch.ones(2)).sum().backward()"] > 1e5

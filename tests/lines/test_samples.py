@@ -181,3 +181,12 @@ def test_the_sampler_does_not_crash_a_job_whose_threads_frames_and_code_come_and
     lines = {row["Line"] for row in rows(run, "lines") if row["Function"] == "nested"}
     assert lines <= {8, 9} and run.warnings == []
     assert sum(row["duration_ns"] for row in rows(run, "python_samples")) > 2e9
+
+
+def test_short_workers_that_together_do_much_are_all_taken():
+    _, run = record("""
+        import multiprocessing
+        with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+            pool.map(burn, [0.25] * 8, chunksize=1)
+    """)
+    assert len(rows(run, "clients")) >= 8

@@ -286,7 +286,10 @@ def _first_ns(dataset: Dataset) -> int:
 
 def _earliest(dataset: Dataset) -> int | None:
     chunks = dataset.spans(["start_ns"], unfinished=True)
-    return min((int(chunk["start_ns"].min()) for chunk in chunks), default=None)
+    first_ns = min((int(chunk["start_ns"].min()) for chunk in chunks), default=None)
+    if first_ns is None:  # a job that has only lines
+        first_ns = pc.min(dataset.table("python_samples")["time_ns"]).as_py()
+    return first_ns
 
 
 def _has_device_collectives(dataset: Dataset) -> bool:

@@ -15,7 +15,7 @@ from collector.analysis.lines.stacks import Line
 LINE_ROWS, FEEDER_ROWS = 8, 2
 PACKAGE_ROWS = 4  # so that a model's lines leave room for those that the user can edit
 LEAST_SHARE, NOTABLE_SHARE = 0.005, 0.05  # for a line, and for time that has none
-DATA_SHARE = 0.05  # from this on, it matters what those who load the data do
+DATA_SHARE = 0.05  # from this on, it matters what those who are waited for do
 
 
 def phase_shares(times: list[PhaseTime]) -> dict[str, int]:
@@ -32,7 +32,9 @@ def leading_lines(times: dict[Owner, Time], phases: dict[str, int], has_steps: b
     if has_steps:
         own = {owner: time for owner, time in merged.items() if owner.thread == MAIN}
         rows = _rows(own, LINE_ROWS, counts_idle=True)
-        if phases.get("data", 0) >= DATA_SHARE * sum(phases.values()) > 0:
+        idle, whole = (sum(getattr(n, name) for n in own.values()) for name in ("idle", "total"))
+        waits_for_data = phases.get("data", 0) >= DATA_SHARE * sum(phases.values()) > 0
+        if waits_for_data or idle >= DATA_SHARE * whole > 0:
             others = {owner: time for owner, time in merged.items() if owner.thread != MAIN}
             rows += _rows(others, FEEDER_ROWS, counts_idle=False)
     else:
@@ -71,7 +73,8 @@ def _rows(times: dict[Owner, Time], count: int, *, counts_idle: bool) -> list[tu
     for owner, ns in _chosen(spent, count):
         if ns > 0 and ns >= (LEAST_SHARE if owner.line else NOTABLE_SHARE) * whole:
             time = times[owner]
-            parts = {"operators": time.operators, "Python": time.running, "waiting": time.waiting}
+            waiting = time.waiting - (0 if counts_idle else time.idle)
+            parts = {"operators": time.operators, "Python": time.running, "waiting": waiting}
             place = " ".join(filter(None, [_short(owner.line), function_of(owner)]))
             place += "" if owner.thread == MAIN else f" ({owner.thread})"
             text = time.text or (time.note and f"({time.note})")

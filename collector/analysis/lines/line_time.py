@@ -13,6 +13,7 @@ import numpy as np
 
 from collector.analysis.data.columns import Columns, grouped, numbers, pick
 from collector.analysis.data.dataset import Dataset
+from collector.analysis.data.intervals import Union
 from collector.analysis.data.processes import MAIN, OTHER_THREAD, Process, processes
 from collector.analysis.data.sums import sums
 from collector.analysis.lines.stacks import Catalog, Line, Stack, catalogs
@@ -20,6 +21,7 @@ from collector.vocabulary.kinds import NONE
 
 NO_LINE = "(no line of the job's)"
 OWN_WORK = "(collector, sampling kernels)"
+_RUNS_BACKWARD = "_engine_run_backward"
 _OPERATOR, _PYTHON, _TASK = range(3)
 
 
@@ -73,6 +75,7 @@ class _Ledger:
         self.catalogs = known
         self.processes: list[Process] = dataset.once(processes)
         self.times: dict[Owner, Time] = {}
+        self.on_autograds_thread: collections.Counter[int] = collections.Counter()  # by process
         self._ranks = [client.rank for client in dataset.clients]
 
     def placed(self, chunks: Iterator[Columns], time: str) -> Iterator[Columns]:
@@ -130,22 +133,25 @@ def _add_spans(dataset: Dataset, ledger: _Ledger) -> None:
         if kind == _TASK:
             time.device += ns
             continue
+        ledger.on_autograds_thread[client] += ns if site.is_backward and not is_main else 0
         time.operators += ns if kind == _OPERATOR else 0
         time.running += ns if kind == _PYTHON else 0
         time.start_up += ns if ledger.is_start_up(client, bool(is_early), site.stack) else 0
 
 
 def _add_samples(dataset: Dataset, ledger: _Ledger) -> None:
-    table = dataset.table("python_samples")
-    chunk = {name: numbers(table[name]) for name in ("thread", "stack", "time_ns")}
-    chunk |= {"client": numbers(table["process"]), "running": numbers(table["running"], False)}
-    chunk["duration_ns"] = numbers(table["duration_ns"], 0)
+    chunk = _samples(dataset)
     keys = ("client", "stack", "running", "is_main", "is_early")
     found = sums(ledger.placed(iter([chunk]), "time_ns"), keys, "duration_ns")
     for (client, number, is_running, is_main, is_early), (_, ns) in found.items():
         stack = ledger.catalogs[client].stack(number)
         if not is_running and _is_nobodys_wait(stack, ledger.processes[client], bool(is_main)):
             continue
+        if not is_running and stack.innermost and stack.innermost.function == _RUNS_BACKWARD:
+            # As far as it waits for autograd's thread, that time is in the operators' lines.
+            counted = min(ns, ledger.on_autograds_thread[client])
+            ledger.on_autograds_thread[client] -= counted
+            ns -= counted
         time = ledger.time_of(client, bool(is_main), stack)
         time.running += ns if is_running else 0
         time.waiting += 0 if is_running else ns
@@ -155,10 +161,25 @@ def _add_samples(dataset: Dataset, ledger: _Ledger) -> None:
             time.idle += ns
 
 
+def _samples(dataset: Dataset) -> Columns:
+    """Chosen steps are cut out by time, as a step's start may be known only afterwards."""
+    table = dataset.narrowed(steps=None).table("python_samples")
+    chunk = {name: numbers(table[name]) for name in ("thread", "stack", "time_ns")}
+    chunk |= {"client": numbers(table["process"]), "running": numbers(table["running"], False)}
+    chunk["duration_ns"] = numbers(table["duration_ns"], 0).copy()
+    if dataset.selection.steps is not None:
+        steps = dataset.whole_steps(["start_ns", "duration_ns"])
+        ranks, end_ns = numbers(table["rank"]), chunk["time_ns"] + chunk["duration_ns"]
+        for rank in np.unique(ranks).tolist():
+            own, rows = pick(steps, steps["rank"] == rank), ranks == rank
+            chosen = Union().add(own["start_ns"], own["duration_ns"])
+            chunk["duration_ns"][rows] = chosen.within(chunk["time_ns"][rows], end_ns[rows])
+        chunk["time_ns"] = end_ns  # so that one which begins before the first step is no start-up
+    return pick(chunk, chunk["duration_ns"] > 0)
+
+
 def _is_nobodys_wait(stack: Stack, process: Process, is_main: bool) -> bool:
-    """A library's thread or a worker with nothing to do, or a wait for autograd's thread."""
-    if stack.innermost is not None and stack.innermost.function == "_engine_run_backward":
-        return True
+    """That of a library's thread, or of a worker with nothing to do."""
     if is_main and process.steps:
         return False
     return stack.line is None or (stack.own_line is None and stack.waits_for_others)

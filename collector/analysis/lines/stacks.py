@@ -16,7 +16,10 @@ NO_FILE = "it has no file"
 NOT_KEPT = "its file had changed or was gone"
 FIRST_LINE = "the function's first line; the trace has no other"
 
-_TORCHS_HELPERS = re.compile(r"-packages/(sympy|mpmath|jinja2|networkx|filelock|triton|typing_ext)")
+# Packages that torch and the collector work with.
+_HELPERS = re.compile(
+    r"-packages/(sympy|mpmath|jinja2|networkx|filelock|triton|typing_ext|attr/|msgpack)|^<attrs "
+)
 _SAMPLES_KERNELS = "/collector/frameworks/pytorch/device/"
 # Frames in which a thread waits for work that it has given to others, or for something to do.
 _WAITS_FOR_OTHERS = re.compile(
@@ -117,7 +120,7 @@ class Catalog:
 def _called(caller: Stack, frame: Stack) -> Stack:
     if frame.line and not frame.own_line and caller.line:
         # The price of an import is the importing line's, and torch's helpers are part of torch.
-        is_for_torch = caller.innermost != caller.line and _TORCHS_HELPERS.search(frame.line.file)
+        is_for_torch = caller.innermost != caller.line and _HELPERS.search(frame.line.file)
         frame = frame._replace(line=None) if caller.imports or is_for_torch else frame
     return Stack(
         frame.line or caller.line,

@@ -42,7 +42,7 @@ def generations(data: Inputs) -> pa.Table:
             rows += _generation(pick(own, np.arange(len(is_left))[inside]), start_ns, end_ns)
         rows += [] if trains else _loops(pick(own, is_left))
     cells = (
-        (kind, labels["name"][label].as_py(), *rest)
+        (kind, None if label == NONE else labels["name"][label].as_py(), *rest)
         for _, (kind, label, *rest) in sorted(rows, key=lambda n: n[0])
     )
     return from_rows(_COLUMNS, cells)
@@ -71,20 +71,16 @@ def _generation(calls: Columns, start_ns: int, end_ns: int) -> Iterator[Row]:
     """A token is ready when the next call starts, as choosing it waits for the device."""
     if not len(calls["label"]):
         return
-    # An encoder runs once, before the model that is called for each token.
-    label = max(np.unique(calls["label"]).tolist(), key=lambda each: _claim(calls, each))
-    own = pick(calls, calls["label"] == label)
-    count, starts = len(own["label"]), own["start_ns"]
-    first_ns = int(starts[1] if count > 1 else starts[0] + own["duration_ns"][0])
+    _, firsts, counts = np.unique(calls["label"], return_index=True, return_counts=True)
+    # Most modules run once for each token. An encoder runs once in all, and a shared part oftener.
+    count = max(counts.tolist(), key=lambda each: (each > 1, (counts == each).sum(), -each))
+    label = int(calls["label"][firsts[counts == count].min()])
+    starts = calls["start_ns"][calls["label"] == label]
+    first_ns = int(starts[1] if count > 1 else calls["start_ns"][-1] + calls["duration_ns"][-1])
     each = microseconds((end_ns - first_ns) / (count - 1)) if count > 1 else None
     times = (first_ns - start_ns) / 1000, each, (end_ns - start_ns) / 1000
-    yield start_ns, (GENERATE, label, count, *times, int(own["rank"][0]))
-
-
-def _claim(calls: Columns, label: int) -> tuple[int, int]:
-    """The model is what is called most often, and of those the one that takes longest."""
-    is_own = calls["label"] == label
-    return int(is_own.sum()), int(calls["duration_ns"][is_own].sum())
+    model = label if (counts == count).sum() == 1 else NONE  # else only its parts were called
+    yield start_ns, (GENERATE, model, count, *times, int(calls["rank"][0]))
 
 
 def _loops(calls: Columns) -> Iterator[Row]:

@@ -6,6 +6,7 @@ exits run in any case, and one that was cut short runs again.
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ import torch
 from collector.client.instrument import (
     always_starts,
     complete,
+    ignoring,
     let_through,
     warn_once,
 )
@@ -91,6 +93,8 @@ def wrapped(original: Callable[..., Any], hook: Hook) -> Callable[..., Any]:
                 # The hook's closures refer to the list, and a cycle would keep tensors alive.
                 exits.result = exits.error = None
 
+    with ignoring(ValueError, TypeError):  # `getfullargspec` does not look through a wrapper
+        wrapper.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
     return untraced(wrapper, with_callees=False)
 
 

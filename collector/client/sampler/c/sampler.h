@@ -4,12 +4,14 @@
 #include <sys/syscall.h>
 
 #define MS 1000000LL
-/* Short jobs are sampled more often. Looking may take a fiftieth of a core. */
+/* Short jobs are sampled more often. Looking may take a fiftieth of a core, or a tenth where that
+ * would leave over SLOW_INTERVAL_NS between two looks. */
 #define FIRST_INTERVAL_NS (3 * MS)
 #define FIRST_NS (10000 * MS)
 #define INTERVAL_NS (10 * MS)
-#define COST_FACTOR 50
+#define SLOW_INTERVAL_NS (20 * MS)
 #define WRITE_INTERVAL_NS (100 * MS)
+#define IDLE_AFTER_NS (2000 * MS)
 #define IDLE_WRITE_INTERVAL_NS (1000 * MS)
 
 typedef struct Sampler {
@@ -106,19 +108,21 @@ static void *run(void *argument) {
     /* Descriptors of its own, so that the files it opens never take a number from the job. */
     syscall(SYS_close_range, 0, ~0U, 2 /* CLOSE_RANGE_UNSHARE */);
 #endif
-    int64_t looked_ns = clock_ns(CLOCK_MONOTONIC), written_ns = looked_ns, cost_ns = 0;
+    int64_t looked_ns = clock_ns(CLOCK_MONOTONIC), written_ns = looked_ns, changed_ns = looked_ns, cost_ns = 0;
     int64_t used_before_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID);
     for (uint64_t random = (uint64_t)looked_ns;; random = mix(random, 1)) {
         const bool was_on = sampler->takes_samples;
         int64_t interval_ns = looked_ns - sampler->started_ns < FIRST_NS ? FIRST_INTERVAL_NS : INTERVAL_NS;
-        interval_ns = was_on ? Py_MAX(interval_ns, COST_FACTOR * cost_ns) : 2 * INTERVAL_NS;
+        const int64_t affordable_ns = Py_MAX(Py_MIN(50 * cost_ns, SLOW_INTERVAL_NS), 10 * cost_ns);
+        interval_ns = was_on ? Py_MAX(interval_ns, affordable_ns) : SLOW_INTERVAL_NS;
         /* At random, so as not to fall in with the job's own rhythm. */
         if (!sleep_until(sampler, looked_ns + interval_ns / 2 + (int64_t)(random % (uint64_t)interval_ns))) break;
         const int64_t now_ns = clock_ns(CLOCK_MONOTONIC);
         const Seen stretch = {.time_ns = looked_ns, .duration_ns = now_ns - looked_ns, .step = sampler->step};
         if (sampler->takes_samples) look(&sampler->samples, &sampler->catalog, &sampler->sites, stretch);
         looked_ns = now_ns;
-        const bool has_news = sampler->samples.has_changed || sampler->catalog.sites.count;
+        if (sampler->samples.has_changed || sampler->catalog.sites.count) changed_ns = now_ns;
+        const bool has_news = now_ns - changed_ns < IDLE_AFTER_NS;
         if (now_ns - written_ns >= (has_news ? WRITE_INTERVAL_NS : IDLE_WRITE_INTERVAL_NS))
             write_all(sampler), written_ns = now_ns;
         const int64_t used_now_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID);

@@ -2,7 +2,7 @@
 
 Saving, and a trainer's own evaluation, are calls that `phase_hooks.py` knows by name. In a plain
 loop, evaluation shows as calls of a model without gradients. A frozen teacher is called so too, but
-in every step, and that is part of the forward pass.
+from the start and time and again, and that is part of the forward pass.
 """
 
 import threading
@@ -19,6 +19,7 @@ from collector.frameworks.pytorch.structure.step_finder import Cycle
 from collector.vocabulary.labels import Meaning
 from collector.vocabulary.names import EVALUATION
 
+HABIT_STEPS = 8
 PIECE_NS = 1_000_000_000  # a long evaluation is sent in pieces, so that a kill loses only the last
 
 
@@ -30,7 +31,7 @@ class Interludes:
         self._cycle = cycle
         self._on_switch = on_switch
         self._thread = threading.main_thread().ident
-        self._has_updated = self._has_worked = False  # ever, and in this step
+        self._has_worked = False  # in this step
         self._is_put_off = False
         self._blocks: list[str] = []  # the names of the known calls that are under way
         self._model: Callable[[], Any] = lambda: None  # the last that was called in training mode
@@ -39,6 +40,9 @@ class Interludes:
         # The ids of the modules that were called without gradients, in this step and the last.
         self._quiet: set[int] = set()
         self._quiet_before: set[int] = set()
+        self._habits: dict[int, int] = {}  # when each was last called so as a part of training
+        self._updates = 0
+        self._has_a_batch = False  # for training, in this step
         self._is_trained: dict[int, bool] = {}  # for those of this step
         self._since_ns: int | None = None  # of an evaluation that is under way
         self._last_sign_ns = 0
@@ -70,6 +74,7 @@ class Interludes:
                 self._evaluate()
             elif not self._is_in_eval_mode():
                 self._end_evaluation()
+                self._habits[id(module)] = self._updates
             self._quiet.add(id(module))
         elif module.training or self._since_ns is None:
             self.notice_training()
@@ -85,6 +90,7 @@ class Interludes:
         if not self._is_followed() or self._blocks:
             return
         if id(dataset) in self._training_data:
+            self._has_a_batch = self._since_ns is None
             self._end_evaluation()
         elif self._is_in_eval_mode():
             self._evaluate()
@@ -103,7 +109,10 @@ class Interludes:
             self._has_worked = True
 
     def notice_step_end(self) -> None:
-        self._has_updated, self._has_worked = True, False
+        self._updates += 1
+        self._has_worked = self._has_a_batch = False
+        oldest = self._updates - HABIT_STEPS
+        self._habits = {key: at for key, at in self._habits.items() if at >= oldest}
         self._quiet_before, self._quiet, self._is_trained = self._quiet, set(), {}
 
     def close(self) -> None:
@@ -122,8 +131,9 @@ class Interludes:
             self._is_trained[id(module)] = bool(self._cycle) and self._cycle.trains(module)
         if not module.training and self._is_trained[id(module)]:
             return True
-        is_unusual = id(module) not in self._quiet_before
-        return self._has_updated and not self._has_worked and is_unusual
+        is_usual = id(module) in self._quiet_before or id(module) in self._habits
+        is_in_a_step = self._has_worked or self._has_a_batch
+        return bool(self._updates) and not (is_usual or is_in_a_step)
 
     def _is_in_eval_mode(self) -> bool:
         return (model := self._model()) is not None and not model.training
