@@ -7,13 +7,14 @@ from hypothesis import strategies as st
 from collector.analysis.data.intervals import Union
 from collector.analysis.data.processes import MAIN, Process
 from collector.analysis.lines.phase_time import _BY_PRECEDENCE, _divide
+from tests.support import cli_json
 
 INTERVALS = st.lists(st.tuples(st.integers(100, 180), st.integers(0, 20)), max_size=4)
 
 
 def divide(*by_phase):
     unions = [Union().add(*np.array(each, np.int64).reshape(-1, 2).T) for each in by_phase]
-    return _divide(unions, Process(MAIN, 1, 1, 100, 200))
+    return _divide(unions, Process(MAIN, 1, 1, 100, ((100, 200),)))
 
 
 @given(st.lists(INTERVALS, min_size=8, max_size=8))
@@ -27,3 +28,16 @@ def test_a_loss_is_forward_and_what_follows_backward_is_not():
     operators = [(100, 5), (122, 3), (150, 7)]
     spent = divide(*(given.get(name, []) for name in _BY_PRECEDENCE), operators)
     assert (spent["forward"], spent["backward"], spent["other"]) == (13, 10, 77)
+
+
+def test_the_time_of_steps_that_are_not_chosen_is_in_no_phase(record):
+    def work(client):
+        steps = {"kind": "step", "step": [0, 1, 2, 3]}
+        client.add_spans("step", [0, 1000, 2000, 3000], 1000, **steps)
+        client.add_spans("forward", [0, 3000], 400, kind="range", step=[0, 3])
+
+    table = cli_json("summary", record(work).path, "--steps", "0,3", "--table", "phases")
+    assert {n["Phase"]: n["Time(us)"] for n in table if n["Time(us)"]} == {
+        "forward": 0.8,
+        "other": 1.2,
+    }

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from collector.analysis.data.columns import grouped
+from collector.analysis.data.columns import Columns, grouped, pick
 from collector.analysis.data.dataset import Dataset
 from collector.vocabulary.kinds import NONE
 from collector.vocabulary.names import ROLE
@@ -21,7 +21,8 @@ class Process(NamedTuple):
     thread: int  # the one that steps, else the first. NONE if that is not known
     steps: int = 0
     first_ns: int = NONE  # the start of its first step
-    last_ns: int = NONE  # the end of its last
+    # The start and the end of each row of steps. Steps that are not chosen or not kept lie between.
+    stretches: tuple[tuple[int, int], ...] = ()
 
     def is_main(self, threads: np.ndarray) -> np.ndarray:
         is_main: np.ndarray = (threads == self.thread) | (self.thread == NONE)
@@ -39,11 +40,16 @@ def processes(dataset: Dataset) -> list[Process]:
         if (own := by_process.get(number)) is not None:
             threads = np.unique(own["thread"])
             thread = int(threads[0]) if len(threads) == 1 else NONE
-            last_ns = int((own["start_ns"] + own["duration_ns"]).max())
-            found.append(
-                Process(MAIN, thread, len(own["step"]), int(own["start_ns"].min()), last_ns)
-            )
+            stretches = _stretches(own)
+            found.append(Process(MAIN, thread, len(own["step"]), stretches[0][0], stretches))
         else:
             role = roles.get(number, OTHER_PROCESS if by_process else MAIN)
             found.append(Process(role, client.pid or NONE))
     return found
+
+
+def _stretches(steps: Columns) -> tuple[tuple[int, int], ...]:
+    steps = pick(steps, np.argsort(steps["start_ns"]))
+    firsts = np.flatnonzero(np.append(True, np.diff(steps["step"]) > 1))
+    ends = np.maximum.reduceat(steps["start_ns"] + steps["duration_ns"], firsts)
+    return tuple(zip(steps["start_ns"][firsts].tolist(), ends.tolist(), strict=True))

@@ -155,7 +155,9 @@ def _add_samples(dataset: Dataset, ledger: _Ledger) -> None:
         time = ledger.time_of(client, bool(is_main), stack)
         time.running += ns if is_running else 0
         time.waiting += 0 if is_running else ns
-        if ledger.is_start_up(client, bool(is_early), stack):
+        # Where the thread that steps has no frame of the job's, Python is exiting.
+        is_exit = is_main and ledger.processes[client].steps and stack.innermost and not stack.line
+        if is_exit or ledger.is_start_up(client, bool(is_early), stack):
             time.start_up += ns
         elif not is_running and stack.waits_for_others:
             time.idle += ns

@@ -109,16 +109,15 @@ def _divide(unions: list[Union], process: Process) -> dict[str, int]:
         so_far = Union(so_far, union)
         before, covered = covered, so_far.length() if union.extent else covered
         spent[name] = covered - before
-    extent = (process.first_ns, process.last_ns) if process.steps else so_far.extent
-    assert extent is not None
-    low, high = np.array(extent[:1]), np.array(extent[1:])
-    spent["other"] = int((high - low - so_far.within(low, high))[0])
+    low, high = np.array(process.stretches or [so_far.extent]).T
+    spent["other"] = int((high - low - so_far.within(low, high)).sum())
+    extent = int(low.min()), int(high.max())
     low, high = _before_passes(passes, by_phase["forward"].intervals()[0], extent)
     losses = int(
         (Union(so_far, unions[_OPERATORS]).within(low, high) - so_far.within(low, high)).sum()
     )
     spent["forward"] += losses
-    spent["other"] -= losses
+    spent["other"] = max(spent["other"] - losses, 0)
     return spent
 
 
