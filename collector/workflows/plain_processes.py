@@ -8,8 +8,6 @@ until the process has shown that it works, and only then is it made a client of 
 import collections
 import contextlib
 import os
-import shutil
-import tempfile
 import threading
 from pathlib import Path
 
@@ -23,6 +21,7 @@ from collector.protocol.packets import Goodbye, Hello, Note, Packet, Rows, Rule,
 from collector.vocabulary.python_files import is_machinery
 from collector.vocabulary.warnings import Loss, kind_of
 from collector.workflows.destination import Destination
+from collector.workflows.sample_folder import SampleFolder
 
 INTERVAL_S = 0.1
 PATIENCE_S = 5.0
@@ -147,10 +146,10 @@ class PlainProcesses:
     """Reads the files in `folder` from `start` to `close`. `folder` is None if there are none."""
 
     def __init__(self, to: Destination, invocation: str, options: CaptureOptions) -> None:
-        self.folder: Path | None = None
+        self.folder: SampleFolder | None = None
         if wants_samples(options):
             with contextlib.suppress(OSError):
-                self.folder = Path(tempfile.mkdtemp(prefix="collector-samples-"))
+                self.folder = SampleFolder()
         self._to = to
         self._invocation = invocation
         self._processes: dict[Path, _Process] = {}
@@ -172,7 +171,7 @@ class PlainProcesses:
         if self._thread.is_alive():
             self._thread.join(2 * PATIENCE_S)
         if self.folder is not None:
-            shutil.rmtree(self.folder, ignore_errors=True)
+            self.folder.remove()
 
     def _run(self) -> None:
         while not self._is_closed.wait(INTERVAL_S):
@@ -192,7 +191,7 @@ class PlainProcesses:
 
     def _look(self) -> None:
         assert self.folder is not None
-        for path in self.folder.glob("*[0-9]"):
+        for path in self.folder.path.glob("*[0-9]"):
             if path not in self._processes:
                 with contextlib.suppress(OSError, ValueError):
                     self._processes[path] = _Process(SampleFile(path))

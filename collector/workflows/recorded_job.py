@@ -74,7 +74,8 @@ class RecordedJob:
         }
         if self._has_warned:
             ours[identity.WARNED_VARIABLE] = str(self._to.address)
-        return os.environ | launcher.environment(self._plain.folder) | ours
+        samples = self._plain.folder and self._plain.folder.path
+        return os.environ | launcher.environment(samples) | ours
 
     def _on_start(self, pid: int) -> None:
         self._pid = pid

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import collector
+from collector.workflows.sample_folder import SampleFolder
 from tests.lines.shares import record_mixed, worst_error
 from tests.support import Service, cli, cli_json, rows, script
 
@@ -190,3 +191,14 @@ def test_short_workers_that_together_do_much_are_all_taken():
             pool.map(burn, [0.25] * 8, chunksize=1)
     """)
     assert len(rows(run, "clients")) >= 8
+
+
+def test_a_folder_that_a_killed_run_has_left_goes_and_a_living_ones_stays(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    living, left = SampleFolder(), tmp_path / "collector-samples-left"
+    left.mkdir()
+    for each in (living.path, left):
+        os.utime(each, (0, 0))
+    SampleFolder().remove()
+    assert list(tmp_path.glob("collector-samples-*")) == [living.path]
+    living.remove()
