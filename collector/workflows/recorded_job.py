@@ -74,7 +74,7 @@ class RecordedJob:
         }
         if self._has_warned:
             ours[identity.WARNED_VARIABLE] = str(self._to.address)
-        samples = self._plain.folder and self._plain.folder.path
+        samples = self._plain.folder.path if self._plain.folder else None
         return os.environ | launcher.environment(samples) | ours
 
     def _on_start(self, pid: int) -> None:
