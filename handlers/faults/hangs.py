@@ -43,6 +43,7 @@ class Watch:
         self._main_thread: int | None = None  # the one that runs the steps or the collectives
         self._others_ns = 0  # the other threads' latest progress
         self._signs = stack_text.Signs()
+        self._busy_at_ns: dict[int, int] = {}  # when each thread was last told to be busy
         derive = context.labels.derive
         self._leads = derive(lambda n: n.kind == "step" or n.name.startswith("c10d::"), bool)
         # A job that is stuck in a loop of its own still collects garbage.
@@ -66,6 +67,8 @@ class Watch:
         if not stack_text.is_whole(text):
             return
         before, self.stacks, self._signs = self._signs, text, stack_text.signs(text)
+        if busy := self._signs.busy_threads:
+            self._busy_at_ns = dict.fromkeys(busy, self._now_ns())
         if self._signs.is_exiting and not before.is_exiting:
             self._main_thread = self._pid  # the process's first thread runs the exit handlers
             self.note_progress()
@@ -96,7 +99,9 @@ class Watch:
         now_ns, signs = self._now_ns(), self._signs
         if not (inside or has_loop or signs.is_exiting):
             return None  # a server that waits for requests, say
-        is_busy = bool(signs.busy_threads) if thread is None else thread in signs.busy_threads
+        # One look can miss a busy thread, as on a machine that gives it no core for a moment.
+        busy = [each for each, ns in self._busy_at_ns.items() if now_ns - ns < timeout_s / 2 * 1e9]
+        is_busy = bool(busy) if thread is None else thread in busy
         is_busy |= self._has_busy_workers
         is_in_a_span = bool(inside) if thread is None else thread in inside
         seconds = (now_ns - self.progress_ns) / 1e9

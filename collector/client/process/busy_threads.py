@@ -8,6 +8,7 @@ import time
 from collector.client.process.interrupts import ignoring
 
 BUSY_SHARE = 0.1  # of a core. A loop that polls takes less, and a crowded machine still gives it
+_SIGHTS = 5
 _HOLD_NS = 2_000_000  # twice this is less than the time after which Python passes the GIL on
 
 
@@ -49,11 +50,17 @@ def is_exiting() -> bool:
 
 
 def _runs_without_the_gil(thread: int) -> bool:
-    """A loop of short calls stops while we hold the GIL. One long native call goes on."""
-    _hold_the_gil()
-    before_ns = _used_ns(thread)
-    _hold_the_gil()
-    return _used_ns(thread) - before_ns > _HOLD_NS // 10
+    """A loop of short calls stops while we hold the GIL. One long native call goes on.
+
+    A third thread may take the GIL from us meanwhile, so one such sight is not enough.
+    """
+    for _ in range(_SIGHTS):
+        _hold_the_gil()
+        before_ns = _used_ns(thread)
+        _hold_the_gil()
+        if _used_ns(thread) - before_ns <= _HOLD_NS // 10:
+            return False
+    return True
 
 
 def _hold_the_gil() -> None:
