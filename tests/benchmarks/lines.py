@@ -42,7 +42,7 @@ def turn_times(folder, number):
         InTurns(*COLLECTOR, "run", "-o", folder / f"run{number}"),
         InTurns(spy, "record", "--nonblocking", "-o", folder / f"spy{number}", "--"),
     )
-    times = alternate(30, *jobs)
+    times = alternate(15, *jobs)
     for job in jobs:
         job.process.communicate()
     return times
@@ -55,7 +55,7 @@ def figures():
             error = max(itertools.starmap(worst_error, runs))
             name = f"worst share, {'with' if more else 'without'} torch"
             yield Figure(name, f"{error:.1f} points off", "the job's own timers", error, "", 3)
-        trials = [turn_times(folder, number) for number in range(9)]
+        trials = [turn_times(folder, number) for number in range(25)]  # each has its own luck
     bare, ours, peer = map(statistics.fmean, zip(*trials, strict=True))
     against = f"bare job {bare:.1f} ms, py-spy {peer / bare:.2f}x"
     yield Figure("a job without torch", f"{ours:.1f} ms", against, ours / bare, "x", 1.03, aim=1.01)

@@ -6,7 +6,7 @@
 #define MS 1000000LL
 /* Short jobs are sampled more often. Looking may take a fiftieth of a core, or a tenth where that
  * would leave over SLOW_INTERVAL_NS between two looks. */
-#define FIRST_INTERVAL_NS (3 * MS)
+#define FIRST_INTERVAL_NS (5 * MS)
 #define FIRST_NS (10000 * MS)
 #define INTERVAL_NS (10 * MS)
 #define SLOW_INTERVAL_NS (20 * MS)
