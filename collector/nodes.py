@@ -3,6 +3,7 @@
 from collector.capture.options import CaptureOptions
 from collector.protocol.fused_kernels import Core
 from collector.protocol.packets import (
+    Allocations,
     Attributes,
     Configure,
     Dump,
@@ -42,6 +43,7 @@ __all__ = [
     "ROW_TABLES",
     "SAFETENSORS_NAMES",
     "UNFINISHED",
+    "Allocations",
     "Attributes",
     "CaptureOptions",
     "ClientInfo",

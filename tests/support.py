@@ -20,7 +20,18 @@ SHARED = REPOSITORY.parent / "shared"
 COLLECTOR = [sys.executable, "-m", "collector"]
 PATIENCE_S = 60
 # The docs' examples run each of these from cold too.
-WARM_COMMANDS = {"diff", "dumps", "export", "faults", "import", "nan", "report", "run", "summary"}
+WARM_COMMANDS = {
+    "diff",
+    "dumps",
+    "export",
+    "faults",
+    "import",
+    "memory",
+    "nan",
+    "report",
+    "run",
+    "summary",
+}
 
 
 def cli(*arguments, status=0, **options):

@@ -11,8 +11,8 @@ from collector.analysis.caveats import losses
 from collector.analysis.data.dataset import Dataset
 from collector.analysis.numerics.dumps import dumped_calls
 from collector.analysis.overview import overview
+from collector.analysis.overview_text import overview_text
 from collector.analysis.tables.registry import ASSEMBLERS
-from collector.analysis.text import overview_text
 from collector.errors import InputError, suggest
 from collector.store.arrow_schemas import SCHEMAS, clients_table
 from collector.store.reader import RunFolder, run_folders

@@ -2,15 +2,13 @@
 
 import decimal
 import re
-import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
 
-from collector.analysis.overview import Overview
 from collector.text.printable import printable
-from collector.text.units import counted, duration
+from collector.text.units import duration
 
 DEFAULT_WIDTH = 100
 MISSING = "N/A"
@@ -79,37 +77,3 @@ def _shortened(text: str, width: int) -> str:
     while _cells_wide(text) >= width:
         text = text[:-1]
     return f"{text}…"
-
-
-def overview_text(view: Overview, warnings: Sequence[str], width: int = DEFAULT_WIDTH) -> str:
-    facts: dict[str, Any] = view.facts
-    parts = [counted(facts["ranks"], "rank")] if facts["ranks"] > 1 else []
-    if facts["processes"] > facts["ranks"]:
-        parts.append(counted(facts["processes"], "process"))
-    if (facts["launches"] or 0) > 1:
-        parts.append(f"{facts['launches']:,} launches")
-    parts += [counted(facts["steps"], "step")] if facts["steps"] else []
-    for what in ("span", "dump"):
-        sums = facts[f"{what}s"]
-        has_only_lines = [section.key for section in view.sections] == ["lines"]
-        if sums["recorded"] or (what == "span" and not has_only_lines):
-            others = [f"{sums[fate]:,} {fate}" for fate in ("filtered", "dropped") if sums[fate]]
-            parts.append(
-                counted(sums["stored"], what) + (f" ({', '.join(others)})" if others else "")
-            )
-    lines = [f"{printable(facts['run'])}: {', '.join(parts or ['sampled'])}"]
-    lines += [line for each in view.findings for line in textwrap.wrap(printable(each), width)]
-    for section in view.sections:
-        table = section.table[: section.shown].rename_columns(
-            [section.title, *section.table.column_names[1:]]
-        )
-        header, *rows = table_lines(table, width - 2, brief=True)
-        lines += ["", _outdented(header, section.title), *(f"  {row}" for row in rows)]
-    if warnings:
-        lines += ["", *(f"warning: {printable(each)}" for each in warnings)]
-    return "\n".join(lines)
-
-
-def _outdented(header: str, title: str) -> str:
-    """The first column's name is the section's title, and stands to the left of its rows."""
-    return header.replace(title, f"{title}  ", 1)

@@ -90,6 +90,9 @@ class CaptureOptions:
     lines: Annotated[
         str, Option(one_of("on", "off"), "Tie time to lines of Python. Default: on.")
     ] = "on"
+    allocations: Annotated[
+        str, Option(one_of("on", "off"), "Track what holds tensor memory. Default: on.")
+    ] = "on"
     dump: Annotated[
         str | None,
         Option(one_of("stats", "tensors"), "Record the chosen operators' inputs and outputs."),

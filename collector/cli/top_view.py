@@ -8,7 +8,7 @@ import pyarrow as pa
 from collector.analysis.data.cells import INTEGER, REAL, TEXT, from_rows
 from collector.analysis.text import table_lines
 from collector.text.printable import printable
-from collector.text.units import counted, duration
+from collector.text.units import counted, duration, size
 
 Line = tuple[str, str]  # its text, and its style in rich's terms
 Client = dict[str, Any]
@@ -22,6 +22,7 @@ _CLIENT_COLUMNS = {
     "Dropped": INTEGER,
     "Now in": TEXT,
 }
+_MEMORY = {"Host": "host_bytes", "Device": "device_bytes"}  # an older service sends neither
 
 
 def screen(reports: list[dict[str, Any]], width: int, height: int | None) -> Iterator[Line]:
@@ -42,7 +43,7 @@ def screen(reports: list[dict[str, Any]], width: int, height: int | None) -> Ite
     # With too many to show, those in trouble come first.
     worst = sorted(clients, key=lambda each: (not _is_in_trouble(each), -_waited_ns(each)))[:room]
     shown = sorted(worst, key=_place)
-    header, *lines = table_lines(_table(shown, max(24, width - 64)), width, brief=True)
+    header, *lines = table_lines(_with_memory(shown, width), width, brief=True)
     yield header.ljust(width if height else 0), "reverse"
     for line, each in zip(lines, shown, strict=True):
         yield line, "red" if _is_in_trouble(each) else ""
@@ -63,7 +64,21 @@ def screen(reports: list[dict[str, Any]], width: int, height: int | None) -> Ite
 
 
 def clients_table(reports: list[dict[str, Any]]) -> pa.Table:
-    return _table(sorted(_clients(reports), key=_place), None)
+    clients = sorted(_clients(reports), key=_place)
+    table = _table(clients, None)
+    for title, key in _MEMORY.items():
+        sizes = pa.array([each.get(key) for each in clients], pa.int64())
+        table = table.append_column(f"{title} Memory(B)", sizes)
+    return table
+
+
+def _with_memory(clients: list[Client], width: int) -> pa.Table:
+    known = {title: key for title, key in _MEMORY.items() if any(n.get(key) for n in clients)}
+    table = _table(clients, max(24, width - 64 - 10 * len(known)))
+    for title, key in known.items():
+        sizes = [size(each[key]) if each.get(key) else None for each in clients]
+        table = table.add_column(table.num_columns - 1, title, pa.array(sizes, TEXT))
+    return table
 
 
 def _clients(reports: list[dict[str, Any]]) -> list[Client]:

@@ -24,6 +24,7 @@ GEOMETRY = Geometry(
     attribute_bytes=4 << 20,
     packet_bytes=16 << 20,
     dump_bytes=32 << 20,
+    allocation_slots=1 << 18,  # a job has about as many of these events as it has operators
 )
 
 

@@ -58,6 +58,8 @@ class Memory(msgspec.Struct, gc=False):
 
     device_type: Any = msgspec.field(default=None, name="Device Type")
     device: Any = msgspec.field(default=None, name="Device Id")
+    address: Any = msgspec.field(default=None, name="Addr")
+    change: Any = msgspec.field(default=None, name="Bytes")  # below zero for a free
     allocated: Any = msgspec.field(default=None, name="Total Allocated")
     reserved: Any = msgspec.field(default=None, name="Total Reserved")
 

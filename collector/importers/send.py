@@ -14,6 +14,7 @@ from collector.errors import ServiceError
 from collector.importers.ascend.dump_files import dump_packets
 from collector.importers.trace import Trace, nearest
 from collector.protocol.packets import (
+    Allocations,
     Attributes,
     Flush,
     Flushed,
@@ -57,12 +58,13 @@ def send(trace: Trace, address: Address, *, run: str, capture: Mapping[str, Any]
         options = CaptureOptions()
         while isinstance(packet := connection.expect((Rule, Welcome), _PATIENCE_S), Rule):
             options = CaptureOptions.parse(packet.capture)
+        assert isinstance(packet, Welcome)
         start = f"{trace.path.name}: "
         for note in trace.notes:
             text = start + note.removeprefix(start)
             connection.send(Note(text=text[:4096], kind=kind_of(note)))
-        for packet in _packets(trace, options):
-            connection.send(packet)
+        for each in _packets(trace, options, packet.allocations):
+            connection.send(each)
         connection.send(Flush())
         flushed = connection.expect(Flushed, _PATIENCE_S)
         if flushed.error:
@@ -73,7 +75,7 @@ def send(trace: Trace, address: Address, *, run: str, capture: Mapping[str, Any]
         raise ServiceError(f"{address} dropped {flushed.spans.dropped:,} spans. See its log.")
 
 
-def _packets(trace: Trace, options: CaptureOptions) -> Iterator[Packet]:
+def _packets(trace: Trace, options: CaptureOptions, takes_allocations: bool) -> Iterator[Packet]:
     yield from _labels(trace)
     columns = {"id": np.arange(len(trace)), **trace.spans}
     if options.range is not None:
@@ -91,6 +93,9 @@ def _packets(trace: Trace, options: CaptureOptions) -> Iterator[Packet]:
     if options.has_rank(trace.rank or 0):
         for table, given in trace.tables:
             yield from _rows(table, given)
+        if takes_allocations and options.allocations == "on" and trace.allocations is not None:
+            for at in range(0, len(trace.allocations), BATCH_SPANS):
+                yield Allocations(data=trace.allocations[at : at + BATCH_SPANS].tobytes())
 
 
 def _labels(trace: Trace) -> Iterator[Labels]:

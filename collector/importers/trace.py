@@ -42,6 +42,7 @@ class Trace:
     attributes: dict[int, str] = attrs.field(factory=dict)
     tables: list[tuple[str, dict[str, Any]]] = attrs.field(factory=list)
     dumps: list[tuple[Dump, Path, int]] = attrs.field(factory=list)  # with where their data is
+    allocations: NDArray[Any] | None = None  # of ALLOCATION_DTYPE
     rank: int | None = None
     is_complete: bool = False  # nothing is left to work out, and its spans have their own `id`
     notes: list[str] = attrs.field(factory=list)

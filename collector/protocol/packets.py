@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from collector.protocol.fields import Address, Count, Index, Number, Text
 from collector.protocol.fused_kernels import Core, Memory, QueuedTask, SubKernel
+from collector.vocabulary.allocations import ALLOCATION_DTYPE
 from collector.vocabulary.clients import Counts
 from collector.vocabulary.dtypes import DTYPES, MAX_DIMENSIONS
 from collector.vocabulary.kinds import NONE
@@ -54,7 +55,10 @@ class Numbered(Packet):
 
 @attrs.frozen(kw_only=True)
 class Geometry:
-    """The sizes of one lane of a client's shared memory, and how many lanes there are."""
+    """The sizes of one lane of a client's shared memory, and how many lanes there are.
+
+    The ring of allocations follows the lanes, where the first release does not look.
+    """
 
     version: int
     lanes: int = 0
@@ -64,6 +68,7 @@ class Geometry:
     attribute_bytes: int = 0
     packet_bytes: int = 0
     dump_bytes: int = 0
+    allocation_slots: int = 0
 
 
 @attrs.frozen(kw_only=True)
@@ -95,6 +100,7 @@ class Welcome(Packet):
     shared: bool = False
     cursors: tuple[tuple[int, int], ...] = ()
     sites: bool = False  # it reads a site in a record of shared memory
+    allocations: bool = False  # it knows that packet, and so acknowledges it
 
 
 @attrs.frozen(kw_only=True)
@@ -180,6 +186,25 @@ class Spans(Numbered):
 def repeated(name: str, value: int, count: int) -> Column:
     """A span column with one value in every row. It takes no room, in memory or on the wire."""
     return np.broadcast_to(SPAN_COLUMNS[name].type(value), (count,))
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Allocations(Numbered):
+    """Events in tensor memory, in the order in which they happened.
+
+    `seq` counts the records so far, these included, and `dropped` those that found no room.
+    """
+
+    data: Annotated[bytes, Meta(max_length=MAX_BATCH_SPANS * ALLOCATION_DTYPE.itemsize)] = b""
+    dropped: Count = 0
+
+    def __attrs_post_init__(self) -> None:
+        if len(self.data) % ALLOCATION_DTYPE.itemsize:
+            raise ValueError(f"data must be records of {ALLOCATION_DTYPE.itemsize} bytes")
+
+    @property
+    def records(self) -> Column:
+        return np.frombuffer(self.data, ALLOCATION_DTYPE)
 
 
 @attrs.frozen(kw_only=True)
@@ -363,11 +388,13 @@ class Ended(Packet):
 
     `status` is its exit status, minus the signal that ended it, or None if that is unknown.
     Without shared memory no unfinished spans come before this, and `open_spans` are the last seen.
+    `killed_for_memory` is the cause in words, if the kernel has just killed for want of memory.
     """
 
     status: int | None
     stacks: str
     open_spans: Spans | None = None
+    killed_for_memory: str = ""
 
 
 @attrs.frozen(kw_only=True)
@@ -548,6 +575,7 @@ PACKET_TYPES: dict[str, type[Packet]] = {
     "refused": Refused,
     "labels": Labels,
     "spans": Spans,
+    "allocations": Allocations,
     "attributes": Attributes,
     "rows": Rows,
     "dump": Dump,

@@ -20,6 +20,7 @@ class Ending:
     rank: int
     host: str
     time_ns: int
+    killed_for_memory: str = ""  # the cause in words, if the kernel had just killed for that
 
 
 def note_part(part: Path) -> None:

@@ -28,6 +28,14 @@ def size_bytes(value: object) -> int | None:
     return None if match is None else int(float(match[1]) * _BYTES[match[2]])
 
 
+def size(count: float) -> str:
+    """Bytes, in powers of 1,024 as torch's own messages have them."""
+    for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
+        if abs(value := count / 1024**power) >= 1:
+            return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f} {unit}"
+    return f"{count:,.0f} B"
+
+
 def counted(count: int, noun: str) -> str:
     plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
     return f"{count:,} {noun if count == 1 else plural}"

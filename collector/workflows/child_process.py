@@ -26,10 +26,12 @@ def run_job(
     environment: Mapping[str, str],
     on_start: Callable[[int], None],
     on_end: Callable[[int], None],
+    meanwhile: Callable[[], None],
 ) -> int:
     """The exit status, or minus the signal that ended it. Raises OSError if it cannot start.
 
     `on_end` gets its pid while it is a zombie, from which the service learns that signal too.
+    `meanwhile` is called several times a second.
     """
     signals: queue.SimpleQueue[int | None] = queue.SimpleQueue()  # None: the job has ended
     # Left in place afterwards: a second Ctrl-C must not cut off the storing of the run.
@@ -43,7 +45,7 @@ def run_job(
         for number in filter(None, early):
             os.kill(job.pid, number)  # not `send_signal`, which would collect the zombie
         threading.Thread(target=_await_end, args=(job, signals), daemon=True).start()
-        while (taken := _take(signals)) is not None:
+        while (taken := _take(signals, meanwhile)) is not None:
             if not witness.also_got(taken):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(job.pid, taken)
@@ -59,10 +61,11 @@ def _await_end(job: "subprocess.Popen[bytes]", signals: queue.SimpleQueue[int | 
     signals.put(None)
 
 
-def _take(signals: queue.SimpleQueue[int | None]) -> int | None:
+def _take(signals: queue.SimpleQueue[int | None], meanwhile: Callable[[], None]) -> int | None:
     while True:
         with contextlib.suppress(queue.Empty):
             return signals.get(timeout=_HANDLER_DELAY_S)
+        meanwhile()
 
 
 def restore_interrupts() -> None:

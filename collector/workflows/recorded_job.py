@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from collector.capture.options import CaptureOptions
 from collector.client.process import identity
 from collector.errors import CollectorError, ServiceError
+from collector.formats.oom_killer import KillerWatch
 from collector.frameworks import launcher
 from collector.protocol.transport.address import ADDRESS_VARIABLE
 from collector.store import journal, layout, seal
@@ -30,6 +31,8 @@ class RecordedJob:
     def __init__(self, request: Request) -> None:
         self._invocation = identity.new_invocation()
         self._pid = 0
+        self._killer = KillerWatch(os.getpid())  # the job starts in this process's cgroup
+        self._killed_for_memory = ""
         self._service: PrivateService | None = None
         self._has_warned = False  # that the service at --address cannot be used
         if request.address is None:
@@ -51,7 +54,7 @@ class RecordedJob:
         """Its exit status, or minus its signal. Raises OSError only if it cannot start."""
         try:
             status = child_process.run_job(
-                command, self._environment(), self._on_start, self._on_end
+                command, self._environment(), self._on_start, self._on_end, self._killer.look
             )
         finally:
             self._plain.close()
@@ -84,6 +87,7 @@ class RecordedJob:
             self._service.tell_of_job(pid)
 
     def _on_end(self, pid: int) -> None:
+        self._killed_for_memory = self._killer.verdict()
         self._plain.close()
         self._has_warned = self._has_warned and not self._has_service_come()
         if not self._has_warned:
@@ -111,14 +115,18 @@ class RecordedJob:
         was_killed = self._service is not None and self._service.was_killed
         if (status < 0 or was_killed) and (self._to.folder / layout.MANIFEST).exists():
             who = {"pid": self._pid, "rank": identity.rank(), "time_ns": time.time_ns()}
-            ending = journal.Ending(status=status, host=os.uname().nodename, **who)
+            killed = self._killed_for_memory if status == -signal.SIGKILL else ""
+            ending = journal.Ending(
+                status=status, host=os.uname().nodename, killed_for_memory=killed, **who
+            )
             journal.write_ending(self._to.folder, self._invocation["id"], ending)
 
     def _print_summary(self) -> None:
         from collector.analysis.caveats import losses
         from collector.analysis.data.dataset import Dataset
         from collector.analysis.overview import overview
-        from collector.analysis.text import DEFAULT_WIDTH, overview_text
+        from collector.analysis.overview_text import overview_text
+        from collector.analysis.text import DEFAULT_WIDTH
         from collector.store.reader import RunFolder
 
         parts = layout.part_folders(folder := self._to.folder)

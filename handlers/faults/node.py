@@ -5,7 +5,6 @@ import json
 import re
 import signal
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -63,7 +62,6 @@ class _Client:
         self.hang: tuple[int, int] | None = None  # while it lasts: its number, and when it began
         self.hang_reported_ns: int | None = None  # of the latest one
         self.unsent = Totals()
-        self.oom_kills = _oom_kills()
 
 
 @attrs.frozen
@@ -315,8 +313,8 @@ async def _report_end(end: Ended, client: _Client, context: Context, more: dict[
     if cause == "SIGTERM" and (client.role or client.is_in_a_pool):
         return  # so a pool or a data loader ends its workers
     is_here = not context.client.remote
-    if is_here and cause in (None, "SIGKILL") and _oom_kills() > client.oom_kills:  # on this host
-        cause = f"{cause or 'killed'}, probably by the out-of-memory killer"
+    if cause in (None, "SIGKILL") and end.killed_for_memory:
+        cause = f"{cause or 'killed'}, {end.killed_for_memory}"
     if cause is None and client.role:
         return  # a data loader's way, as far as can be told
     recent = client.recent
@@ -365,9 +363,3 @@ def _report(
             details={"kind": kind, **details},
         )
     )
-
-
-def _oom_kills() -> int:
-    with contextlib.suppress(OSError, ValueError, IndexError):
-        return int(Path("/proc/vmstat").read_text().partition("oom_kill ")[2].split()[0])
-    return 0

@@ -6,6 +6,7 @@ from typing import Any
 from collector.analysis.data.dataset import Dataset
 from collector.analysis.faults.job_line import Line, job_lines, stack_lines, traceback_lines
 from collector.analysis.faults.unseen_deaths import unseen_deaths
+from collector.analysis.memory.autopsy import autopsy
 
 Report = dict[str, Any]
 
@@ -38,6 +39,7 @@ def fault_reports(dataset: Dataset) -> list[Report]:
         report |= _place(report)
         if row["kind"] in _ENDINGS:
             ended.add(row["client"])
+            report |= _autopsy(dataset, report, row["process"])
         if row["kind"] == "hang":
             hangs[row["client"], row["number"]] = report
             # An exception, as when a hung job is interrupted, also ends with a goodbye.
@@ -45,7 +47,17 @@ def fault_reports(dataset: Dataset) -> list[Report]:
             report["recovered"] = "it later ended normally" if is_well else None
     reports = [each for each in reports if not (each.get("may_be_slow") and each["recovered"])]
     reports.sort(key=_causes_first)
-    return reports + [each | _place(each) for each in unseen_deaths(dataset, ended)]
+    numbers = {(each.host, each.pid): at for at, each in enumerate(dataset.clients)}
+    for report in unseen_deaths(dataset, ended):
+        number = numbers.get((report["host"], report["pid"]))
+        reports.append(report | _place(report) | _autopsy(dataset, report, number))
+    return reports
+
+
+def _autopsy(dataset: Dataset, report: Report, process: int | None) -> Report:
+    if process is None:
+        return {"autopsy": None}
+    return {"autopsy": autopsy(dataset, process, report["cause"], report.get("traceback", ""))}
 
 
 def _causes_first(report: Report) -> int:

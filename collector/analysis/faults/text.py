@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 
 from collector.analysis.faults.reports import Report
+from collector.analysis.memory.words import autopsy_lines
 from collector.text.units import duration
 
 SHOWN_FRAMES = 8
@@ -51,6 +52,12 @@ def detail_lines(report: Report) -> Iterator[str]:
         text = f": {line['text']}" if line["text"] else ""
         yield f"{start} {line['file']}:{line['number']} in {line['function']}{text}"
     yield from (each["text"] for each in report.get("collectives", ()))
+    autopsy = report.get("autopsy")
+    may_be_memory = autopsy and (
+        autopsy["ran_out"] or "SIGKILL" in report["cause"] or report.get("unseen")
+    )
+    if autopsy and may_be_memory:
+        yield from autopsy_lines(autopsy, is_brief=False)
     if "threads" in report and not report["threads"]:
         yield "No span was open."
     for thread in report.get("threads", ()):
@@ -68,6 +75,8 @@ def detail_lines(report: Report) -> Iterator[str]:
         )
         sizes = (f"{(each['size_bytes'] or 0) / 2**20:,.0f} MiB" for each in memory)
         yield "Last memory sample: " + ", ".join(map("{} on {}".format, sizes, places))
+    if autopsy and autopsy["live_bytes"] and not may_be_memory:
+        yield from autopsy_lines(autopsy, is_brief=True)
     yield from _stack_lines(report.get("stacks", []))
     yield from _traceback_end(report.get("traceback", ""))
     for core in report.get("cores", ()):

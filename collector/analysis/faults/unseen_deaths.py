@@ -43,6 +43,7 @@ def _ended_by_signal(ending: Ending) -> Report:
     cause = f"signal {-ending.status}"
     with contextlib.suppress(ValueError):
         cause = signal.Signals(-ending.status).name
+    cause += f", {ending.killed_for_memory}" if ending.killed_for_memory else ""
     note = "`collector run` saw its command end so. What it was doing was not recorded."
     return _report(cause, ending.rank, ending.pid, ending.host, ending.time_ns) | {"note": note}
 

@@ -20,6 +20,8 @@ FIRST_LINE = "the function's first line; the trace has no other"
 _HELPERS = re.compile(
     r"-packages/(sympy|mpmath|jinja2|networkx|filelock|triton|typing_ext|attr/|msgpack)|^<attrs "
 )
+_MOST_FRAMES = 256
+_CALLS_A_MODULE = re.compile(r"(^|/)torch/nn/modules/module\.py$|/structure/module_spans\.py$")
 _SAMPLES_KERNELS = "/collector/frameworks/pytorch/device/"
 # Frames in which a thread waits for work that it has given to others, or for something to do.
 _WAITS_FOR_OTHERS = re.compile(
@@ -33,6 +35,10 @@ class Line(NamedTuple):
     file: str
     number: int
     function: str
+
+    @property
+    def where(self) -> str:
+        return f"{self.file}:{self.number}"
 
 
 class Module(NamedTuple):
@@ -51,6 +57,7 @@ class Stack(NamedTuple):
     imports: bool = False
     samples_kernels: bool = False  # the collector is at work in it
     modules: tuple[Module, ...] = ()  # the outermost first
+    calls_model: Line | None = None  # the user's own line that calls the outermost module
 
     @property
     def waits_for_others(self) -> bool:
@@ -63,6 +70,7 @@ class Site(NamedTuple):
     stack: Stack = Stack()
     modules: tuple[Module, ...] = ()
     is_backward: bool = False
+    stack_number: int | None = None
 
 
 class Catalog:
@@ -72,17 +80,31 @@ class Catalog:
         self.is_by_function = is_by_function  # it is a trace's, which has no samples
         self._texts = {(file, line): text for file, line, text in rows["source_lines"]}
         self._stacks: dict[int | None, Stack] = {}
+        self._callers: dict[int | None, int | None] = {}
         frames = {number: self._read_frame(*rest) for number, *rest in rows["python_frames"]}
         self.has_lines = any(each.innermost for each in frames.values())
         for number, caller, frame in rows["python_stacks"]:  # a caller comes before its callees
+            self._callers[number] = caller if caller in self._stacks else None
             self._stacks[number] = _called(self.stack(caller), frames.get(frame, Stack()))
         self.sites = {
-            number: Site(self.stack(stack), self.stack(modules).modules, bool(is_backward))
+            number: Site(self.stack(stack), self.stack(modules).modules, bool(is_backward), stack)
             for number, stack, modules, is_backward in rows["span_sites"]
         }
 
     def stack(self, number: int | None) -> Stack:
         return self._stacks.get(number) or Stack()
+
+    def frames(self, number: int | None) -> list[Line]:
+        """All of a stack's, the innermost first."""
+        found: list[Line] = []
+        while (
+            number is not None
+            and len(found) < _MOST_FRAMES
+            and (line := self.stack(number).innermost)
+        ):
+            found.append(line)
+            number = self._callers[number]
+        return found
 
     def site(self, number: int) -> Site:
         return self.sites.get(number) or Site()
@@ -122,6 +144,7 @@ def _called(caller: Stack, frame: Stack) -> Stack:
         # The price of an import is the importing line's, and torch's helpers are part of torch.
         is_for_torch = caller.innermost != caller.line and _HELPERS.search(frame.line.file)
         frame = frame._replace(line=None) if caller.imports or is_for_torch else frame
+    calls_a_module = frame.innermost and _CALLS_A_MODULE.search(frame.innermost.file)
     return Stack(
         frame.line or caller.line,
         frame.own_line or caller.own_line,
@@ -129,6 +152,7 @@ def _called(caller: Stack, frame: Stack) -> Stack:
         frame.imports or caller.imports,
         frame.samples_kernels or caller.samples_kernels,
         (*caller.modules[-255:], *frame.modules),
+        caller.calls_model or (caller.own_line if calls_a_module else None),
     )
 
 
@@ -156,6 +180,9 @@ def catalogs(dataset: Dataset) -> dict[int, Catalog]:
             rows[process][name].append(tuple(row))
     facts = set(_rows(dataset.table("facts"), "process", "name", "value"))
     return {n: Catalog(own, (n, LINES, BY_FUNCTION) in facts) for n, own in rows.items()}
+
+
+NO_CATALOG = Catalog(collections.defaultdict(list), False)
 
 
 def _rows(table: pa.Table, *columns: str) -> list[tuple[Any, ...]]:

@@ -83,17 +83,21 @@ def _timing(base: "Dataset", new: "Dataset", fail_above: float | None, output_fo
     import attrs
 
     from collector.analysis.compare.costs import costs
+    from collector.analysis.compare.peaks import compare_peaks, peak_lines
     from collector.analysis.compare.timing import Change, compare_timing
     from collector.analysis.compare.timing_text import timing_lines
 
     with progress("comparing"):
         result = compare_timing(costs(base), costs(new))
+        peaks = compare_peaks(base, new)
     if output_format == "text":
-        print(*timing_lines(result, screen_width(sys.stdout) or _WIDTH), sep="\n", flush=True)
+        width = screen_width(sys.stdout) or _WIDTH
+        print(*timing_lines(result, width), *peak_lines(peaks, width), sep="\n", flush=True)
     elif output_format == "csv":
         write_records(Change, [result.step, *result.changes], "csv")
     else:
-        print("".join(json_pieces(attrs.asdict(result))))
+        more = {"memory": list(map(attrs.asdict, peaks))}
+        print("".join(json_pieces(attrs.asdict(result) | more)))
     if fail_above is None:
         return 0
     if result.slowdown_percent is None:

@@ -13,18 +13,18 @@ from collector.text.messages import warn
 from collector.text.progress import progress
 from collector.workflows.sources import open_sources
 
+_FILES, _FOLDERS = ("perfetto", "torch-memory"), ("msprof", "npy", "ascend-dump")
+
 
 @click.command()
 @options.sources
-@click.option(
-    "--to", required=True, type=click.Choice(["perfetto", "msprof", "npy", "ascend-dump"])
-)
+@click.option("--to", required=True, type=click.Choice([*_FILES, *_FOLDERS]))
 @click.option(
     "-o",
     "--output",
     required=True,
     type=options.PATH,
-    help="A file for perfetto, else a new folder.",
+    help="A file for perfetto and torch-memory, else a new folder.",
 )
 @options.narrowing
 def export(sources: tuple[Path, ...], to: str, output: Path, narrowing: dict[str, Any]) -> int:
@@ -35,22 +35,26 @@ def export(sources: tuple[Path, ...], to: str, output: Path, narrowing: dict[str
       collector export runs/first --to perfetto --steps 10-12 -o trace.json.gz
     """
     refuse_source(output, sources)
-    if output.is_dir() and to == "perfetto":
+    if output.is_dir() and to in _FILES:
         raise InputError(f"{output} is a folder. Give a file's name, such as trace.json.")
-    if to != "perfetto" and output.exists() and (not output.is_dir() or any(output.iterdir())):
+    if to in _FOLDERS and output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{output} exists. Choose a new folder, so that two exports do not mix.")
     failures: dict[str, Exception] = {}
     damaged: list[str] = []
+    notes: list[str] = []
     with open_sources(sources, narrowing) as dataset:
         from collector.analysis.caveats import losses
         from collector.analysis.numerics.dumps import dumped_calls
-        from collector.exporters import msprof, tensors, timeline
+        from collector.exporters import msprof, tensors, timeline, torch_memory
 
         with progress("exporting"), whole_or_absent(output) as partial:
             if to == "perfetto":
                 is_packed = output.suffix == ".gz"
                 with gzip.open(partial, "wt", 3) if is_packed else open(partial, "w") as file:
                     timeline.write_perfetto(dataset, file)
+            elif to == "torch-memory":
+                with open(partial, "wb") as snapshot:
+                    notes = torch_memory.write_snapshot(dataset, snapshot)
             elif to == "msprof":
                 partial.mkdir()
                 failures = msprof.write_msprof(dataset, partial)
@@ -58,6 +62,6 @@ def export(sources: tuple[Path, ...], to: str, output: Path, narrowing: dict[str
                 partial.mkdir()
                 write = tensors.write_npy if to == "npy" else tensors.write_ascend
                 damaged = tensors.write_dumps(dumped_calls(dataset), partial, write)
-        warn([*damaged, *losses.warnings(dataset)])
+        warn([*notes, *damaged, *losses.warnings(dataset)])
     print(output)
     return report_failures(failures) or (3 if damaged else 0)

@@ -83,7 +83,8 @@ def summary(
 def _overview(dataset: "Dataset", output_format: str) -> int:
     from collector.analysis.caveats import losses
     from collector.analysis.overview import overview
-    from collector.analysis.text import DEFAULT_WIDTH, overview_text
+    from collector.analysis.overview_text import overview_text
+    from collector.analysis.text import DEFAULT_WIDTH
 
     with progress("reading"):
         view = overview(dataset)

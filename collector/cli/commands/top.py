@@ -25,7 +25,7 @@ _WIDTH = 140
 @click.option("--interval", type=options.Duration(), default="1s", help="Between refreshes: 1s.")
 @options.output_format
 def top(address: str | None, interval: float, output_format: str) -> None:
-    """Watch running jobs: step rates, what each is in, hot operators and losses.
+    """Watch running jobs: step rates, memory, what each is in, hot operators and losses.
 
     Press q to leave. Without a terminal, it prints one snapshot.
 

@@ -24,6 +24,7 @@ class NativeLane:
         self.number = NATIVE_LANE
         self.memory = ctypes.byref(ctypes.c_char.from_buffer(memory.memory))
         self.geometry = (ctypes.c_uint64 * len(sizes))(*sizes)
+        self.allocation_slots = memory.geometry.allocation_slots
         self.last_id = recorder.last_id + _ID_MARGIN
         self.sites = recorder.sampler().address
         self._recorder = recorder

@@ -25,6 +25,11 @@ class Process:
         """Whether it is at its exit, because of an exception that nothing caught."""
         return faults.uncaught() is not None
 
+    def recording_bytes(self) -> int:
+        """How much of its resident memory is the recording's shared memory."""
+        fd = self._recorder.shared_memory.fd
+        return 0 if fd is None else os.fstat(fd).st_blocks * 512
+
     def report(self, error: BaseException) -> None:
         """Makes a fault of an error of the job's that the framework has met in its place."""
         faults.report_met(self._recorder, error)

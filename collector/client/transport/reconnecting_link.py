@@ -234,7 +234,7 @@ class Link:
             if welcome is not None:
                 on_packet(welcome)
         self.shared = welcome.shared
-        sender = None if self.shared else Sender(shared_memory, dict(welcome.cursors), self._stacks)
+        sender = None if self.shared else Sender(shared_memory, welcome, self._stacks)
         self.was_connected, self.lost_at, self.stalled = True, None, False
         self.failure = ServiceError(_CLOSED)
         on_packet(welcome)

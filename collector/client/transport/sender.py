@@ -1,13 +1,13 @@
 """Sends a client's memory as packets, for a service that cannot read it."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import attrs
 
 from collector.client.process.stacks import Stacks
 from collector.client.shared_memory import SharedMemory
-from collector.protocol.packets import Ack, Dump, DumpChunk, Glimpse, Numbered, Packet
+from collector.protocol.packets import Ack, Dump, DumpChunk, Glimpse, Numbered, Packet, Welcome
 from collector.protocol.shm.drain import Drain
 from collector.protocol.shm.layout import RECORD_BYTES
 from collector.protocol.shm.stack_file import read_stacks
@@ -26,10 +26,11 @@ class Sender:
     The memory is the backlog: it is released as it is acknowledged.
     """
 
-    def __init__(
-        self, shared_memory: SharedMemory, cursors: Mapping[int, int], stacks: Stacks
-    ) -> None:
-        self._drain = Drain(shared_memory.memory, shared_memory.geometry, cursors)
+    def __init__(self, shared_memory: SharedMemory, welcome: Welcome, stacks: Stacks) -> None:
+        geometry = shared_memory.geometry
+        if not welcome.allocations:
+            geometry = attrs.evolve(geometry, allocation_slots=0)
+        self._drain = Drain(shared_memory.memory, geometry, dict(welcome.cursors))
         self._stack_file = stacks
         self._unacknowledged: dict[tuple[int, int], int] = {}  # sizes, by channel and seq
         self._sent_at = self._glimpsed_at = 0.0

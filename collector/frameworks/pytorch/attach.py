@@ -47,15 +47,15 @@ def attach(instrument: Instrument, *, is_late: bool) -> Callable[[], None]:
                 _resume(outer)
 
     try:
-        _start(instrument, _live_objects() if is_late else [])
+        _start(instrument, is_late=is_late)
     except BaseException:
         undo()
         raise
     return undo
 
 
-def _start(instrument: Instrument, earlier: list[object]) -> None:
-    """`earlier` are the optimizers and the modules that the job has made already."""
+def _start(instrument: Instrument, *, is_late: bool) -> None:
+    earlier = _live_objects() if is_late else []
     _install()
     observer = _new_observer(instrument)
     optimizers = [each for each in earlier if isinstance(each, torch.optim.Optimizer)]
@@ -63,7 +63,7 @@ def _start(instrument: Instrument, earlier: list[object]) -> None:
         safely(patches.watch_model, model)
     for optimizer in optimizers:
         patches.watch_optimizer(optimizer)
-    tracker = Tracker(instrument, observer, optimizers)
+    tracker = Tracker(instrument, observer, optimizers, is_late=is_late)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         instrument.process.set_rank(torch.distributed.get_rank())
     _resume(tracker)
@@ -99,6 +99,7 @@ def _detach() -> None:
 
 
 def _live_objects() -> list[object]:
+    """The optimizers and the modules that the job has made already."""
     wanted = (torch.optim.Optimizer, torch.nn.Module)
     return [each for each in gc.get_objects() if issubclass(type(each), wanted)]
 
@@ -114,7 +115,7 @@ def _after_fork() -> None:
     parent, patches.tracker = patches.tracker, None
     if parent is not None and (instrument := current_instrument()):
         _inherited.append(parent)  # spans that were open at the fork still point into its memory
-        _start(instrument, [])
+        _start(instrument, is_late=False)
 
 
 _inherited: list[Tracker] = []

@@ -25,6 +25,7 @@ from collector.frameworks.pytorch.device.graphs import graph_classes
 from collector.frameworks.pytorch.hooks import Exits, outside_graphs, safely, untraced, wrapped
 from collector.frameworks.pytorch.structure import module_spans
 from collector.frameworks.pytorch.tracker import Tracker
+from collector.vocabulary.allocations import BATCHES
 from collector.vocabulary.names import (
     DATA_WORKER,
     GARBAGE_COLLECTION,
@@ -67,8 +68,12 @@ def _modules() -> None:
             safely(module_spans.NAMES.adopt, parent, child)
             safely(watch_model, parent)
 
-    hook = outside_graphs(adopt)
-    torch.nn.modules.module.register_module_module_registration_hook(hook)
+    def register(_: Any, name: str, parameter: Any) -> None:
+        if tracker is not None:
+            safely(tracker.categories.register, name, parameter)
+
+    torch.nn.modules.module.register_module_module_registration_hook(outside_graphs(adopt))
+    torch.nn.modules.module.register_module_parameter_registration_hook(outside_graphs(register))
 
 
 def _optimizers() -> None:
@@ -101,8 +106,9 @@ def _waits() -> None:
     _hook(torch.utils.data.DataLoader, "__iter__", Tracker.data, 1)
     _hook(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", take_batch, 1)
 
-    def serve_data(tracker: Tracker, _: Exits) -> None:
+    def serve_data(tracker: Tracker, exits: Exits) -> None:
         tracker.instrument.process.become_helper(DATA_WORKER)
+        tracker.blocks.expect(exits, BATCHES)
 
     def handle_crashes(tracker: Tracker, exits: Exits) -> None:
         """Torch's handlers would replace the one that writes a crashed worker's stack."""

@@ -17,7 +17,9 @@ from collector.frameworks.pytorch.device import graphs
 from collector.frameworks.pytorch.device.windows import DeviceWindows
 from collector.frameworks.pytorch.flight_recorder import FlightRecorder
 from collector.frameworks.pytorch.hooks import Exits, safely
-from collector.frameworks.pytorch.memory_sampler import MemorySampler
+from collector.frameworks.pytorch.memory.blocks import Blocks
+from collector.frameworks.pytorch.memory.categories import Categories
+from collector.frameworks.pytorch.memory.sampler import MemorySampler
 from collector.frameworks.pytorch.numerics.tensor_checker import TensorChecker
 from collector.frameworks.pytorch.operators.observer import Observer
 from collector.frameworks.pytorch.structure.compiles import Compiles
@@ -57,6 +59,8 @@ class Tracker:
         instrument: Instrument,
         observer: Observer,
         optimizers: Iterable[object],
+        *,
+        is_late: bool,
     ) -> None:
         self.instrument = instrument
         self.observer = observer
@@ -69,7 +73,9 @@ class Tracker:
         self._compiles = Compiles(instrument)
         self._compiler_depth: ctypes.c_int32 | None = None  # of the thread that compiles
         self._flight_recorder = FlightRecorder(instrument)
-        self._memory = MemorySampler(instrument, self._with_each_sample)
+        self.blocks = Blocks(instrument, observer.native_code(), is_late=is_late)
+        self.categories = Categories(self.blocks)
+        self._memory = MemorySampler(instrument, self.blocks, self._with_each_sample)
         self._thread = _Thread()
         self._forward_step = NONE
         self.checker = observer.listener = TensorChecker(instrument, observer)
@@ -93,10 +99,13 @@ class Tracker:
         self._is_active = True
         self._switch_modules()
         self.observer.resume()
+        self.blocks.resume()
 
     def suspend(self) -> None:
         self._is_active = False
         self.windows.close()
+        safely(self.categories.walk)
+        self.blocks.suspend()
         self._modules.switch(on=False)
         self.observer.suspend()
 
@@ -110,8 +119,9 @@ class Tracker:
         self.steps.cycle.add(optimizer)
         self._switch_modules()
 
-    def before_call(self, module: Any) -> None:
+    def before_call(self, module: Any, arguments: tuple[Any, ...]) -> None:
         self.steps.notice_work()
+        safely(self.categories.before_call, module, arguments)
         self.interludes.before_call(module)
         self.windows.before_call()
         if self._forward_step != self.instrument.steps.current:
@@ -154,6 +164,7 @@ class Tracker:
 
     def batch(self, exits: Exits, iterator: object) -> None:
         self.interludes.before_fetch(getattr(iterator, "_dataset", None))
+        self.categories.fetch(exits, iterator)
         if self.checker.is_on:
             exits.append(lambda: self.checker.take_batch(exits.result))
 
@@ -238,6 +249,7 @@ class Tracker:
             thread.optimizers.append(optimizer)
         if scaler is None and not thread.has_stepped:
             thread.has_stepped = True
+            self.categories.update(exits, optimizer)
             if self.checker.is_on:
                 safely(self.checker.before_update, optimizer)
         if is_outermost:

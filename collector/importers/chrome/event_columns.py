@@ -175,12 +175,17 @@ class Gatherer:
     def _add_memory(self, events: list[Event]) -> None:
         if events:
             found = decode_arguments(events, kineto.Memory)
+            changes = [each.change if type(each.change) is int else 0 for each in found]
             self._blocks["memory"].append(
                 {
                     "time_ns": times.from_json([event.ts for event in events]),
                     "device": numbers([m.device if m.device_type else None for m in found], 2**31),
                     "tensors": numbers([each.allocated for each in found]),
                     "process": numbers([each.reserved or None for each in found]),
+                    "address": numbers([each.address for each in found], 2**56),
+                    "size_bytes": numbers(map(abs, changes), 2**56),
+                    "is_free": np.array([each < 0 for each in changes]),
+                    "thread": numbers([event.tid for event in events]),
                 }
             )
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from collector.importers.chrome.allocations import allocation_records
 from collector.importers.chrome.ascend_timeline import Timeline
 from collector.importers.chrome.event_columns import Gatherer
 from collector.importers.text.times import NO_TIME
@@ -29,6 +30,7 @@ def add_series(trace: Trace, gathered: Gatherer, ascend: Timeline, base_ns: int)
 
 def _add_memory(trace: Trace, memory: Columns, _: Gatherer, __: Timeline) -> None:
     """PyTorch reports both totals at every allocation. Only the changes are kept."""
+    trace.allocations = allocation_records(trace, memory)
     for device in np.unique(memory["device"]).tolist():
         for component in ("process", "tensors"):
             rows = np.flatnonzero((memory["device"] == device) & (memory[component] != NONE))

@@ -27,6 +27,7 @@ from collector.protocol.packets import (
     Spans,
     Totals,
 )
+from collector.protocol.shm import allocation_ring
 from collector.protocol.shm.layout import (
     ATTRIBUTES,
     CHANNELS_PER_LANE,
@@ -63,10 +64,17 @@ class Drain:
             for index in range(geometry.lanes)
         ]
         self._totals = Totals()
+        self._allocations = None
+        if geometry.allocation_slots:
+            self._allocations = allocation_ring.AllocationReader(memory, geometry, cursors)
+
+    @property
+    def _readers(self) -> "list[_LaneReader | allocation_ring.AllocationReader]":
+        return [*self._lanes, *filter(None, [self._allocations])]
 
     def has_news(self) -> bool:
         """Whether `packets` would give any. An idle client is asked often, so this is cheap."""
-        return any(lane.has_news() for lane in self._lanes) or any(
+        return any(each.has_news() for each in self._readers) or any(
             count != getattr(self._totals, name)
             for name, count in self._sums(COUNTER_WORDS).items()
         )
@@ -75,8 +83,11 @@ class Drain:
         """All that was written before the call, each packet with its size."""
         # Heads first: whatever precedes these packets (labels, ranges) is then read before them.
         heads = [lane.heads() for lane in reversed(self._lanes)][::-1]
+        allocated = self._allocations.head if self._allocations else 0
         for lane in self._lanes:
             yield from lane.spans()
+        while self._allocations and (events := self._allocations.take(allocated)):
+            yield events, len(events.data)
         for lane, own in zip(self._lanes, heads, strict=True):
             yield from lane.packets(own)
         totals = Totals(**self._sums(COUNTER_WORDS))
@@ -89,6 +100,8 @@ class Drain:
         sent = self._sums(SENT_WORDS)
         sent["spans_sent"] = min(sent["spans_sent"] + sum(n.spans_read for n in self._lanes), 2**62)
         yield attrs.evolve(self._totals, **sent), 0
+        if self._allocations and (events := self._allocations.remains()):
+            yield events, 0
         for index, lane in enumerate(self._lanes):
             for seq, (spans, size) in enumerate(lane.remains(end_ns), 1):
                 yield (
@@ -104,7 +117,7 @@ class Drain:
 
     def waiting_bytes(self) -> int:
         """About how much the next packet may take."""
-        return min(sum(lane.waiting_bytes() for lane in self._lanes), BATCH_BYTES)
+        return min(sum(each.waiting_bytes() for each in self._readers), BATCH_BYTES)
 
     def open_records(self) -> bytes:
         """While the writer runs, a slot may be read as it changes. When it is stuck, none does."""
@@ -112,13 +125,15 @@ class Drain:
 
     def buffer_use(self) -> float:
         """The share of the fullest ring that is taken."""
-        return max(lane.use() for lane in self._lanes)
+        return max(each.use() for each in self._readers)
 
     def release(self, channel: int, seq: int) -> None:
         """Gives the writer back the space of a packet that this drain produced."""
         index, region = divmod(channel, CHANNELS_PER_LANE)
         if index < len(self._lanes) and SPANS <= region <= DUMPS and seq:
             self._lanes[index].words[tail_word(region)] = seq
+        elif channel == allocation_ring.CHANNEL and self._allocations and seq:
+            self._allocations.release(seq)
 
 
 class _LaneReader:

@@ -10,6 +10,8 @@ The memory is a row of lanes, one for each kind of writer (Python code, native c
     packets     a ring of frames
     dumps       a ring of frames: the staging buffer
 
+After the lanes there may be a ring of allocations: a header, and 64-byte records.
+
 Every cursor only grows, and is one aligned 8-byte store. A span record proves itself whole by its
 stamp, the last word written: its position in the ring's history, plus one. That relies on stores
 being seen in order, which x86 promises and Python cannot ask of other processors.
@@ -87,10 +89,16 @@ def _sizes(geometry: Geometry) -> list[int]:
     ]
 
 
+def lanes_bytes(geometry: Geometry) -> int:
+    return geometry.lanes * sum(_sizes(geometry))
+
+
 def memory_bytes(geometry: Geometry) -> int:
     """The size of the whole memory. Raises ProtocolError for a geometry that cannot be."""
-    sizes = _sizes(geometry)
-    total = geometry.lanes * sum(sizes)
+    sizes, total = _sizes(geometry), lanes_bytes(geometry)
+    if geometry.allocation_slots:
+        sizes.append(geometry.allocation_slots * RECORD_BYTES)
+        total += HEADER_BYTES + sizes[-1]
     if any(size < HEADER_BYTES or size & (size - 1) for size in sizes):
         raise ProtocolError("each region of shared memory must be a power of two, 4 KiB or more")
     if not 1 <= geometry.lanes <= MAX_LANES or total > MAX_MEMORY_BYTES:

@@ -2,6 +2,7 @@
 
 import collections
 import time
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ WINDOW_S = 5.0
 MAX_BATCHES = 256
 HOTTEST = 20
 MAX_NAME_CHARS = 200
+MAX_DEVICES = 128
 _OTHER, _LAUNCH, _STEP = range(3)
 _ROLES = {"op": _LAUNCH, "kernel": _LAUNCH, "communication": _LAUNCH, "step": _STEP}
 
@@ -27,7 +29,7 @@ class _Batch(NamedTuple):
 
 
 class Activity:
-    """One client's step, its rate of steps, and its hottest operators."""
+    """One client's step, its rate of steps, its memory and its hottest operators."""
 
     def __init__(self, labels: LabelTable) -> None:
         self._labels = labels
@@ -37,6 +39,16 @@ class Activity:
         self._step: int | None = None
         self._step_times: collections.deque[tuple[int, int]] = collections.deque(maxlen=32)
         self._stepped_at = 0.0
+        self._memory: dict[int | None, int] = {}  # by device
+
+    def add_memory(self, columns: Mapping[str, list[Any]]) -> None:
+        """Takes rows of the table `memory`."""
+        sizes = columns.get("size_bytes", ())
+        devices, components = (columns.get(n, [None] * len(sizes)) for n in ("device", "component"))
+        for device, component, size_bytes in zip(devices, components, sizes, strict=True):
+            is_a_place = device is None or (type(device) is int and 0 <= device < MAX_DEVICES)
+            if component == "process" and type(size_bytes) is int and is_a_place:
+                self._memory[device] = size_bytes
 
     def add(self, spans: Spans) -> None:
         if not len(spans):
@@ -72,6 +84,8 @@ class Activity:
         return {
             "step": self._step if self._step_times else None,
             "steps_per_s": self._step_rate(),
+            "host_bytes": self._memory.get(None),
+            "device_bytes": sum(n for on, n in self._memory.items() if on is not None) or None,
             "hottest": self._hottest(),
             "inside": self._inside(open_spans),
         }

@@ -189,6 +189,8 @@ class Dispatcher:
     async def _rows(self, rows: Rows) -> None:
         outcome = await self._chain.handle(self._newer.with_known_columns(rows), self._context)
         is_stored = self._transaction.has_rows
+        if rows.table == "memory":
+            self.activity.add_memory(rows.columns)
         # A node may drop rows on purpose. Those that pass them all unstored are lost.
         if not is_stored and not outcome.was_dropped and len(rows):
             self.ledger.record.rows_dropped += len(rows)

@@ -101,7 +101,8 @@ class Feed:
     def ending(self, status: int | None) -> Ended:
         last = self.snapshot()
         seen = last.open_spans if self.drain is None else None
-        return Ended(status=status, stacks=last.stacks, open_spans=seen)
+        killed = self.peer.process.killed_for_memory if isinstance(self.peer, LocalPeer) else ""
+        return Ended(status=status, stacks=last.stacks, open_spans=seen, killed_for_memory=killed)
 
     def snapshot(self) -> Snapshot:
         if isinstance(self.peer, LocalPeer):

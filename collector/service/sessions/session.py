@@ -114,7 +114,11 @@ class Session:
     async def _attend(self, dispatcher: Dispatcher) -> None:
         feed, cursors = self._feed, tuple(dispatcher.ledger.cursors.items())
         is_shared = feed.drain is not None
-        feed.peer.send(Welcome(path=self._path, shared=is_shared, cursors=cursors, sites=True))
+        feed.peer.send(
+            Welcome(
+                path=self._path, shared=is_shared, cursors=cursors, sites=True, allocations=True
+            )
+        )
         async with trio.open_nursery() as nursery:
             nursery.start_soon(feed.run, lambda: self._in_force.hang_timeout)
             try:

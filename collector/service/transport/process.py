@@ -8,6 +8,7 @@ import struct
 
 import trio
 
+from collector.formats.oom_killer import LOOK_INTERVAL_S, KillerWatch
 from collector.protocol import linux
 
 EXIT_WAIT_S = 2.0  # a dying process closes its socket a moment before it has ended
@@ -24,6 +25,7 @@ class Process:
         self.is_watched = True
         self.has_ended = trio.Event()
         self.status: int | None = None  # its exit status, or minus its signal
+        self.killed_for_memory = ""  # the cause in words, if that may be how it has ended
         self._pidfd: int | None = None
         try:
             credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
@@ -37,7 +39,10 @@ class Process:
     async def watch(self) -> None:
         """Returns when the process has ended."""
         if self._pidfd is not None:
-            await trio.lowlevel.wait_readable(self._pidfd)
+            killer = KillerWatch(self._pid)
+            while not await _is_readable_within(self._pidfd, LOOK_INTERVAL_S):
+                killer.look()
+            self.killed_for_memory = killer.verdict()
             if (raw := self._wait_status(self._pidfd)) is not None:
                 self.status = -os.WTERMSIG(raw) if os.WIFSIGNALED(raw) else os.WEXITSTATUS(raw)
             self.has_ended.set()
@@ -67,3 +72,10 @@ class Process:
             mask, raw = struct.unpack("Q52xi", info)
             return int(raw) if mask & _PIDFD_INFO_EXIT else None
         return None
+
+
+async def _is_readable_within(fd: int, seconds: float) -> bool:
+    with trio.move_on_after(seconds):
+        await trio.lowlevel.wait_readable(fd)
+        return True
+    return False

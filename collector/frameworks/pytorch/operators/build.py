@@ -35,17 +35,34 @@ class BuildError(CollectorError):
 
 def observer_library() -> Path:
     """Raises BuildError."""
+    return _library(_SOURCES / "observer.cpp", _flags())
+
+
+def cuda_allocator_library() -> Path:
+    """Raises BuildError."""
+    # Beside torch, as pip installs them. Triton's has those that NVIDIA's runtime wheel lacks.
+    packages = Path(torch.__file__).parents[1].resolve()
+    folders = [
+        *sorted(packages.glob("nvidia/*/include")),
+        packages / "triton/backends/nvidia/include",
+    ]
+    for home in (os.environ.get("CUDA_HOME"), sys.prefix, "/usr/local/cuda"):
+        folders += [Path(home, "include"), *Path(home).glob("targets/*/include")] if home else []
+    includes = [f"-idirafter{each}" for each in folders if each.is_dir()]
+    return _library(_SOURCES / "cuda_allocator.cpp", [*_flags(), *includes, "-lc10_cuda"])
+
+
+def _library(source: Path, flags: list[str]) -> Path:
     if sys.platform != "linux":
         raise BuildError("the C++ observer needs Linux")
-    flags = _flags()
-    sources = sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cpp")])
-    sources += [_RING / "ring.h", _SAMPLER / "sites.h"]
+    sources = [source, *sorted(_SOURCES.glob("*.h"))]
+    sources += [_RING / "ring.h", _RING / "allocation_ring.h", _SAMPLER / "sites.h"]
     identity = [torch.__version__, torch.version.git_version, os.uname().machine, *flags]
     key = hashlib.sha256(b"".join([repr(identity).encode(), *map(Path.read_bytes, sources)]))
-    name = f"observer-{key.hexdigest()[:16]}.so"
+    name = f"{source.stem}-{key.hexdigest()[:16]}.so"
     wanted = _cache()
     try:
-        return _cached(wanted / name, flags)
+        return _cached(wanted / name, source, flags)
     except OSError as error:
         let_through(error)
         problem = f"cannot write to the cache {wanted} ({error.strerror})"
@@ -55,7 +72,7 @@ def observer_library() -> Path:
         info = spare.lstat()
         # We load code from it, so no other user may be able to write there.
         if stat.S_ISDIR(info.st_mode) and info.st_uid == os.getuid() and not info.st_mode & 0o022:
-            library = _cached(spare / name, flags)
+            library = _cached(spare / name, source, flags)
             warn_once("cache", f"{problem}, so {spare} is used. Set ${CACHE_VARIABLE} to a folder.")
             return library
     raise BuildError(f"{problem}. Set ${CACHE_VARIABLE} to a folder")
@@ -80,18 +97,18 @@ def _flags() -> list[str]:
     ]
 
 
-def _cached(library: Path, flags: list[str]) -> Path:
+def _cached(library: Path, source: Path, flags: list[str]) -> Path:
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
         with open(library.with_suffix(".lock"), "w") as lock:
             with ignoring(OSError):  # without locks, ranks only repeat the work
                 fcntl.flock(lock, fcntl.LOCK_EX)
             if not library.exists():
-                _compile(library, flags)
+                _compile(library, source, flags)
     return library
 
 
-def _compile(library: Path, flags: list[str]) -> None:
+def _compile(library: Path, source: Path, flags: list[str]) -> None:
     choices = (
         [os.environ["CXX"]] if os.environ.get("CXX", "").strip() else ["c++", "g++", "clang++"]
     )
@@ -106,7 +123,7 @@ def _compile(library: Path, flags: list[str]) -> None:
         warn_once("compiling", "compiling the observer for this torch. This happens once.")
     temporary = library.with_suffix(f".{os.urandom(4).hex()}")
     includes = [f"-I{_RING}", f"-I{_SAMPLER}"]
-    command = [*compiler, *includes, *map(str, _SOURCES.glob("*.cpp")), *flags, f"-o{temporary}"]
+    command = [*compiler, *includes, str(source), *flags, f"-o{temporary}"]
     try:
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT_S, check=False

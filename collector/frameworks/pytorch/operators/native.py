@@ -4,7 +4,7 @@ import contextvars
 import ctypes
 import functools
 import threading
-from ctypes import c_bool, c_char_p, c_int64, c_uint32, c_void_p
+from ctypes import c_bool, c_char_p, c_int32, c_int64, c_uint8, c_uint32, c_void_p
 from typing import Any, ClassVar
 
 from collector.capture.launch_rule import LaunchRule
@@ -33,7 +33,7 @@ _SCOPES = [
 ]
 _SIGNATURES: dict[str, list[Any]] = {  # the result, and then the arguments
     "install": [None, c_void_p],
-    "new_sink": [c_void_p, c_void_p, c_void_p, c_uint32, c_int64, c_void_p],
+    "new_sink": [c_void_p, c_void_p, c_void_p, c_uint32, c_int64, c_void_p, c_int64],
     "use": [None, c_void_p, c_uint32],
     "busy": [ctypes.POINTER(ctypes.c_int32), c_void_p],
     "in_graph": [ctypes.POINTER(ctypes.c_int32), c_void_p],
@@ -63,6 +63,15 @@ _SIGNATURES: dict[str, list[Any]] = {  # the result, and then the arguments
     "new_id": [c_int64, c_void_p],
     "outermost_ns": [c_int64, c_void_p],
     "has_shed_shapes": [c_bool, c_void_p],
+    "wrap_allocator": [c_bool],
+    "track": [None, c_void_p, c_bool],
+    "note_event": [None, c_uint8, c_int64, c_int64, c_int64],
+    "expect": [c_uint8, c_uint8],
+    "owner": [c_int32, c_void_p, c_char_p, c_char_p],
+    "identify": [None, c_void_p, c_uint8, c_char_p, c_int32, c_bool],
+    "note_batch": [None, c_void_p, c_int64, c_uint8, c_bool],
+    "device_listener": [c_void_p],
+    "set_reserved": [None, c_int32, c_int64],
 }
 
 
@@ -80,7 +89,7 @@ class NativeObserver(Observer):
         self._library = library = _library()
         self.lane = lane = instrument.native_lane()
         self._sink = library.new_sink(
-            lane.memory, lane.geometry, lane.number, lane.last_id, lane.sites
+            lane.memory, lane.geometry, lane.number, lane.last_id, lane.sites, lane.allocation_slots
         )
         super().__init__(instrument)
         self.begin_module, self.end_module = library.begin_module, library.end_module
@@ -117,6 +126,9 @@ class NativeObserver(Observer):
                 self._in_use = None  # unknown, should an interruption come between
                 self._library.use(*use)
                 self._in_use = use
+
+    def native_code(self) -> tuple[Any, int]:
+        return self._library, self._sink
 
     def count_unrecorded(self) -> int:
         """They are counted from now to the next `update`."""

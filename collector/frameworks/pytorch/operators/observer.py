@@ -81,6 +81,10 @@ class Observer(abc.ABC):
         """Whether some tensors could not be shown to the listener."""
         return False
 
+    def native_code(self) -> tuple[Any, int] | None:
+        """The compiled library and this observer's sink in it, which also track allocations."""
+        return None
+
     def is_clean(self, tensor: Any) -> bool:
         """True if a quick look shows that it is finite. False says nothing."""
         return False

@@ -30,7 +30,7 @@ _end: Callable[[object], bool] = not_recorded
 class Listener(Protocol):
     """What is told of each call of an outermost module."""
 
-    def before_call(self, module: Any) -> None:
+    def before_call(self, module: Any, arguments: tuple[Any, ...]) -> None:
         """An outermost module is about to run."""
 
     def after_call(self) -> None: ...
@@ -64,7 +64,7 @@ class ModuleSpans:
         """For an outermost module, and for one that native code does not know."""
         instrument, is_outermost = self._instrument, not self._thread.in_module
         if is_outermost:
-            self._listener.before_call(module)
+            self._listener.before_call(module, arguments)
             exits.append(self._leave_outermost)
             self._set_inside(True)
         if not instrument.is_recording:

@@ -22,6 +22,7 @@ struct Label {
     bool runs_node = false;  // autograd's own, around one node of a backward pass
     bool runs_no_python = false;  // torch's own, so that all inside it has the same Python stack
     bool is_plumbing = false;     // it hands the operator around it to Python code
+    bool sets_storage = false;
 };
 
 class Labels {
@@ -45,7 +46,8 @@ class Labels {
         const bool is_range = function.scope() == at::RecordScope::USER_SCOPE;
         Label label{overflow_, collective ? kCommunication : is_range ? kRange : kOperator,
                     name.substr(0, 6) == "c10d::", name.substr(0, 18) == "autograd::engine::",
-                    name.substr(0, 6) == "aten::", name == "PythonDispatchMode" || name == "PythonSubclass"};
+                    name.substr(0, 6) == "aten::", name == "PythonDispatchMode" || name == "PythonSubclass",
+                    name == "aten::set_"};
         if (known_.size() >= kMaxLabels) return label;
         const char* kind = collective ? "communication" : is_range ? "range" : "op";
         label.id = add(function.name(), kind, collective ? collective : "", inputs);
@@ -58,6 +60,16 @@ class Labels {
         if (const auto found = known_.find(key); found != known_.end()) return found->second;
         if (known_.size() >= kMaxLabels) return {overflow_, kModule, false};
         return known_[key] = {add(path, "module", type, {}), kModule, false};
+    }
+
+    // For tensors that are no operator's inputs. Gives -1 if there is no room.
+    int32_t find_tensors(const char* name, Inputs tensors) {
+        uint64_t key = hash_text(~uint64_t{0}, name);
+        for (const auto& tensor : tensors) key = hash_input(key, tensor);
+        const std::lock_guard lock(mutex_);
+        if (const auto found = known_.find(key); found != known_.end()) return found->second.id;
+        if (known_.size() >= kMaxWithShapes) return -1;
+        return (known_[key] = {add(name, "op", "tensor", tensors), kOperator, false}).id;
     }
 
     void forget() {

@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include "checks.h"
+#include "known_tensors.h"
 #include "span.h"
 
 // From libtorch_python, declared here so that building needs no Python headers.
@@ -47,6 +48,8 @@ std::unique_ptr<at::ObserverContext> start(const at::RecordFunction& function) {
     span->open(thread, known, rule, &function);
     if (function.scope() != at::RecordScope::USER_SCOPE && sink.log.is_wanted())
         sink.log.add(function.name(), logged(span->record.id, span->scope, span->site));
+    if (known.label.sets_storage && function.inputs().size() > 1 && function.inputs()[1].isStorage())
+        note_storage(function.inputs()[1].toStorage());
     if (known.label.enqueues || known.label.kind == kCommunication) {
         uint32_t site = span->site;
         const std::string json = known.label.enqueues
@@ -119,6 +122,7 @@ void* end_module(void*, void* module) {
 // A forked child must not write to its parent's ring, or wait for a lock that nobody will release.
 void leave_parent() {
     if (Sink* sink = current.exchange(nullptr)) sink->is_inherited = true;
+    tracked = nullptr, takes_blocks = false;
     pool = new Pool;
 }
 
@@ -164,8 +168,8 @@ void collector_install(const Python* callbacks) {
 }
 
 Sink* collector_new_sink(void* memory, const collector_geometry* geometry, uint32_t lane,
-                         int64_t last_id, collector_sites* sites) {
-    return new Sink(memory, geometry, lane, last_id, sites);
+                         int64_t last_id, collector_sites* sites, uint64_t allocation_slots) {
+    return new Sink(memory, geometry, lane, last_id, sites, allocation_slots);
 }
 
 // Where operators go from now on. With none, torch does not call the observer at all.
@@ -293,7 +297,7 @@ _object* collector_wrap(const at::Tensor* tensor) { return THPVariable_Wrap(tens
 
 // Whether it is certainly finite, where that takes no operator to tell.
 bool collector_is_clean(c10::TensorImpl* impl) {
-    const at::Tensor tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(impl));
+    const at::Tensor tensor = tensor_of(impl);
     const bool is_scanned = is_plain(tensor) && tensor.is_cpu() && tensor.is_non_overlapping_and_dense();
     return is_scanned && !tensor.is_complex() && tensor.element_size() > 1 && is_finite(tensor);
 }
@@ -301,6 +305,49 @@ bool collector_is_clean(c10::TensorImpl* impl) {
 bool collector_has_failed_check(Sink* sink) { return sink->has_failed_check; }
 
 bool collector_has_shed_shapes(Sink* sink) { return sink->labels.has_shed_shapes; }
+
+// ../../memory/blocks.py calls the rest.
+
+bool collector_wrap_allocator() { return HostAllocator::install(); }
+
+void collector_track(Sink* sink, bool is_on) {
+    takes_blocks = false;
+    if (tracked.exchange(sink) != sink) adopted.forget();
+    takes_blocks = sink && is_on;
+}
+
+// For a moment, or a gap. A time of zero is now.
+void collector_note_event(uint8_t event, int64_t time_ns, int64_t step, int64_t size_bytes) {
+    adopted.sweep();
+    MemoryEvent told(event, kHost, nullptr, size_bytes);
+    told.record.time_ns = time_ns ? time_ns : now_ns(), told.record.step = step;
+    told.write();
+}
+
+uint8_t collector_expect(uint8_t category) { return std::exchange(expected_category, category); }
+
+int32_t collector_owner(Sink* sink, const char* path, const char* type) {
+    collector_sites* const sites = sink->origins.sites;
+    const uint32_t chain = sites ? sites->chain(sites, 0, sites->module(sites, path, type)) : 0;
+    return chain ? static_cast<int32_t>(chain) : -1;
+}
+
+void collector_identify(c10::TensorImpl* tensor, uint8_t category, const char* name, int32_t owner, bool adopts) {
+    if (takes_blocks && has_block(tensor)) identify(tensor, {COLLECTOR_IDENTIFIED, category, name, owner, adopts});
+}
+
+void collector_note_batch(c10::TensorImpl* const* tensors, size_t count, uint8_t event, bool adopts) {
+    if (takes_blocks) note_batch({tensors, count}, {event, COLLECTOR_BATCHES, "batch", -1, adopts});
+}
+
+void* collector_device_listener() { return reinterpret_cast<void*>(on_device); }
+
+// Below zero, it only says again what is reserved.
+void collector_set_reserved(int device, int64_t size_bytes) {
+    if (device < 0 || device >= kMostDevices) return;
+    if (size_bytes >= 0) reserved[device] = size_bytes;
+    if (reserved[device]) note_reserved(device);
+}
 }
 #pragma GCC visibility pop
 

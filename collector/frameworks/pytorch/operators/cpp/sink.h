@@ -5,6 +5,7 @@
 
 #include <array>
 
+#include "allocation_ring.h"
 #include "backward_passes.h"
 #include "collectives.h"
 #include "labels.h"
@@ -41,10 +42,12 @@ struct Known {
 // One client's lane. It is never freed, as a span may end at any time; only its memory may go.
 struct Sink {
     Sink(void* memory, const collector_geometry* geometry, uint32_t index, int64_t last_id,
-         collector_sites* sites)
+         collector_sites* sites, uint64_t allocation_slots)
         : last_id(last_id),
           labels((collector_lane_init(&lane, memory, geometry, index), &lane), geometry->lanes, index),
-          origins(sites) {}
+          origins(sites) {
+        collector_allocation_ring_init(&allocations, memory, geometry, allocation_slots);
+    }
 
     std::atomic<int64_t> last_id, step{-1}, users{0};
     std::atomic<uint32_t> kinds{0}, wants{0};
@@ -52,6 +55,7 @@ struct Sink {
     std::atomic<bool> has_failed_check{false}, has_sites{false};
     std::atomic<Rule*> rule{nullptr};
     collector_lane lane;
+    collector_allocation_ring allocations;
     Labels labels;
     Origins origins;
     Collectives collectives;

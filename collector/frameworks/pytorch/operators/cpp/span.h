@@ -15,6 +15,15 @@ inline int64_t now_ns() {
     return time.tv_sec * 1'000'000'000LL + time.tv_nsec;
 }
 
+// Only while gradients are switched on does a call have a sequence number.
+inline bool needs_gradient(const at::RecordFunction& function) {
+    if (function.seqNr() < 0 || function.scope() != at::RecordScope::FUNCTION) return false;
+    for (const auto& input : function.inputs()) {
+        if (input.isTensor() && input.unsafeToTensorImpl()->requires_grad()) return true;
+    }
+    return false;
+}
+
 struct Span final : at::ObserverContext {
     // Null if nothing is being recorded. A call, unlike a range, ends before what encloses it.
     static std::unique_ptr<Span> make(bool is_call) {
@@ -76,8 +85,10 @@ struct Span final : at::ObserverContext {
         if (!function || !function->isAsync()) {
             thread_ = &thread;
             const bool is_timed = is_kept && kind == kOperator && sink->has_sites.load(relaxed);
+            const bool builds_graph = (parent && parent->builds_graph) ||
+                                      (function && !thread.in_module && needs_gradient(*function));
             thread.stack.push({token_, record.id, 0, task, scope, false, kind != kRange, is_timed, origin,
-                               known.label.id});
+                               known.label.id, known.label.runs_no_python, builds_graph});
         }
         record.start_ns = now_ns();
         if (is_kept) {

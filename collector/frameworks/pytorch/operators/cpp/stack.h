@@ -27,6 +27,8 @@ struct OpenSpan {
     bool is_timed = false;  // an operator that is kept: its self time stands in for samples
     Origin origin{};
     uint32_t label = 0;
+    bool runs_no_python = false;
+    bool builds_graph = false;  // outside any module, it works on a tensor that needs a gradient
     bool is_handed_on = false;  // to a dispatch mode or a subclass, which may call it again
 };
 
@@ -49,6 +51,13 @@ class Stack {
     OpenSpan* innermost(const void* task) {
         if (has_ended_.load(std::memory_order_acquire)) remove_ended();
         return innermost_below(spans_.size(), task);
+    }
+
+    // The innermost span, or if that is one of torch's operators, the one that the job has called.
+    const OpenSpan* outermost_operator() const {
+        size_t at = spans_.size();
+        while (at > 1 && spans_[at - 2].runs_no_python) at--;
+        return at ? &spans_[at - 1] : nullptr;
     }
 
     void push(const OpenSpan& open) {

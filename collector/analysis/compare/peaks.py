@@ -1,0 +1,137 @@
+"""How the peak of tensor memory differs between two runs, by line."""
+
+import collections
+import os
+from collections.abc import Iterator
+
+import attrs
+
+from collector.analysis.data.cells import TEXT, from_rows
+from collector.analysis.data.dataset import Dataset
+from collector.analysis.memory import words
+from collector.analysis.memory.holders import Holder
+from collector.analysis.memory.view import Pool, memory_view
+from collector.analysis.text import table_lines
+from collector.text.units import size
+from collector.vocabulary.allocations import PEAK
+
+LEAST_SHARE, SHOWN = 0.01, 8
+
+Key = tuple[str | None, ...]
+
+
+@attrs.frozen(kw_only=True)
+class LineChange:
+    """What one line's tensors hold at each run's peak."""
+
+    where: str | None
+    text: str | None
+    called_from: str | None
+    category: str
+    base_bytes: int
+    new_bytes: int
+
+
+@attrs.frozen(kw_only=True)
+class PeakChange:
+    """The peaks of each run's fullest process, on the host or on a device."""
+
+    on: str
+    base_bytes: int
+    new_bytes: int
+    is_exact: bool
+    lines: list[LineChange]  # the largest change first
+
+
+def compare_peaks(base: Dataset, new: Dataset) -> list[PeakChange]:
+    """Empty unless both have tracked their allocations."""
+    before, after = _fullest(base), _fullest(new)
+    found = []
+    for on in sorted(before.keys() & after.keys()):
+        (a, a_holders), (b, b_holders) = before[on], after[on]
+        least = max(LEAST_SHARE * max(a.live_bytes, b.live_bytes), 1)
+        lines = [
+            n for n in _lines(a_holders, b_holders) if abs(n.new_bytes - n.base_bytes) >= least
+        ]
+        lines.sort(key=lambda each: -abs(each.new_bytes - each.base_bytes))
+        found.append(
+            PeakChange(
+                on=on,
+                base_bytes=a.live_bytes,
+                new_bytes=b.live_bytes,
+                is_exact=a.is_exact and b.is_exact,
+                lines=lines,
+            )
+        )
+    return found
+
+
+def _fullest(dataset: Dataset) -> dict[str, tuple[Pool, list[Holder]]]:
+    view, found = memory_view(dataset, PEAK), {}
+    for pool in reversed(view.pools):
+        key = pool.rank, pool.pid, pool.device
+        own = [each for each in view.holders if (each.rank, each.pid, each.device) == key]
+        found["host" if pool.device is None else "device"] = pool, own
+    return found
+
+
+def _lines(base: list[Holder], new: list[Holder]) -> Iterator[LineChange]:
+    sizes: dict[Key, list[int]] = collections.defaultdict(lambda: [0, 0])
+    latest = {}
+    for side, holders in enumerate((base, new)):
+        for holder in holders:
+            sizes[_key(holder)][side] += holder.size_bytes
+            latest[_key(holder)] = holder
+    for key, (base_bytes, new_bytes) in sizes.items():
+        holder = latest[key]
+        yield LineChange(
+            where=holder.where,
+            text=holder.text if holder.where else holder.operator,
+            called_from=holder.called_from,
+            category=holder.category,
+            base_bytes=base_bytes,
+            new_bytes=new_bytes,
+        )
+
+
+def _key(holder: Holder) -> Key:
+    """A line is known by its text, as an edit above it changes its number."""
+    if holder.where is None:
+        return holder.operator, holder.category
+    name = os.path.basename(holder.where)
+    return name.rpartition(":")[0], holder.function, holder.text or name, holder.category
+
+
+def peak_lines(changes: list[PeakChange], width: int) -> Iterator[str]:
+    for each in changes:
+        grown = each.new_bytes - each.base_bytes
+        is_same = abs(grown) < LEAST_SHARE * each.base_bytes or not grown
+        if is_same and not each.lines:
+            continue
+        inexact = "" if each.is_exact else " This is inexact: see `collector memory`."
+        yield ""
+        yield (
+            f"Peak of tensors on the {each.on}: {size(each.base_bytes)} -> {size(each.new_bytes)}"
+            f" ({'about the same' if is_same else _signed(grown)}).{inexact}"
+        )
+        names = ("At the peak", "Category", "BASE", "NEW", "Change", "Text")
+        rows = [
+            (
+                words.short(n.where),
+                n.category,
+                size(n.base_bytes),
+                size(n.new_bytes),
+                _signed(n.new_bytes - n.base_bytes),
+                n.text,
+            )
+            for n in each.lines[:SHOWN]
+        ]
+        yield from (
+            table_lines(from_rows(dict.fromkeys(names, TEXT), rows), width, brief=True)
+            if rows
+            else ()
+        )
+
+
+def _signed(size_bytes: int) -> str:
+    return ("+" if size_bytes > 0 else "-") + size(abs(size_bytes))

@@ -1,0 +1,56 @@
+"""Tells whether the kernel's out-of-memory killer has ended a process."""
+
+import collections
+import time
+from typing import NamedTuple
+
+from collector.formats import linux_memory
+from collector.text.units import size
+
+LOOK_INTERVAL_S = 2.0
+
+
+class _Counts(NamedTuple):
+    """The killer's counts at one time."""
+
+    in_cgroup: int | None
+    on_host: int
+    hits: dict[int, int]
+
+
+class KillerWatch:
+    """Watches the counts for one process of this host. Make it while that is alive.
+
+    Call `look` now and then, so that the death of some other process long before is not taken for
+    this one's.
+    """
+
+    def __init__(self, pid: int) -> None:
+        self._cgroup = linux_memory.cgroup_of(pid)
+        self._looked_at = time.monotonic()
+        # A large process takes seconds to end once it is killed, so several looks are kept.
+        self._looks = collections.deque([self._counts()], maxlen=8)
+
+    def look(self) -> None:
+        if time.monotonic() - self._looked_at >= LOOK_INTERVAL_S:
+            self._looked_at = time.monotonic()
+            self._looks.append(self._counts())
+
+    def verdict(self) -> str:
+        """In words, once the process has been killed. Empty if it was not by that killer."""
+        before, now = self._looks[0], self._counts()
+        if now.in_cgroup is None or before.in_cgroup is None:
+            return "probably by the out-of-memory killer" if now.on_host > before.on_host else ""
+        if now.in_cgroup <= before.in_cgroup:
+            return ""
+        reached = [limit for limit, count in now.hits.items() if count > before.hits.get(limit, 0)]
+        at = f", at its cgroup's limit of {size(min(reached))}" if reached else ""
+        return f"by the out-of-memory killer{at}"
+
+    def _counts(self) -> _Counts:
+        cgroup, on_host = self._cgroup, linux_memory.kills_on_host()
+        return (
+            _Counts(cgroup.kills(), on_host, cgroup.hits())
+            if cgroup
+            else _Counts(None, on_host, {})
+        )
