@@ -100,7 +100,10 @@ def _packets(trace: Trace, options: CaptureOptions, takes_allocations: bool) -> 
 
 def _labels(trace: Trace) -> Iterator[Labels]:
     labels, size = [], 0
-    for number in np.unique(trace.spans["label"]).tolist():
+    used = np.unique(trace.spans["label"])
+    if trace.allocations is not None:
+        used = np.union1d(used, trace.allocations["label"])
+    for number in used[used != NONE].tolist():
         texts = {k: text[:MAX_TEXT_CHARS] for k, text in trace.labels[number]._asdict().items()}
         labels.append(Label(id=number, **texts))
         size += 100 + sum(map(len, texts.values()))

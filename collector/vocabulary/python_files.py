@@ -20,3 +20,6 @@ def is_machinery(file: str) -> bool:
 
 def is_installed(file: str) -> bool:
     return bool(_INSTALLED.search(file))
+
+
+OPENERS = ("(", "[", "{")  # a line that ends so goes on in the next

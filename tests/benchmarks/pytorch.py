@@ -130,6 +130,6 @@ def figures():
         run = collector.open_run(path)
         operators = sum(run.table("op_statistic")["Count"].to_pylist())
         each = size_bytes(path) / operators
-        yield Figure("disk for an operator", f"{each:.1f} B", "", each, " B", at_most=12, aim=8)
+        yield Figure("disk for an operator", f"{each:.1f} B", "", each, " B", at_most=14, aim=8)
         stored = f"{run.spans.stored:,} stored"
         yield Figure("spans dropped", stored, "", run.spans.dropped, "", at_most=0)

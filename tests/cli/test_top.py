@@ -8,6 +8,7 @@ from tests.support import COLLECTOR, cli, cli_json, refused
 JOB = """
     import time
     client = collector.connect()
+    client.add_memory(3 << 20), client.add_memory(5 << 30, device=1)
     for step in range(3): client.add_spans("step", [step * 250_000_000], 250_000_000, kind="step")
     with client.step(9), client.span("outer"), client.span("wait\\x1b[2J[red]", kind="op"):
         while True:
@@ -24,6 +25,7 @@ def test_without_a_terminal_it_prints_one_snapshot(service):
     assert (client["rank"], client["step"]) == (3, 9) and client["steps_per_s"] in (4, 0)
     assert [each["name"] for each in report["hottest"]] == ["hot", "cold"]
     text = cli("top", "--address", service.address).stdout
+    assert "3.00 MiB  5.00 GiB" in text
     assert "step > outer > wait\\x1b[2J[red]" in text and "\x1b" not in text
 
 

@@ -141,6 +141,24 @@ def running_out_of_memory_in_backward_is_placed(device):
     return " > ".join(names)
 
 
+@check
+def a_devices_memory_is_as_its_allocator_says(device):
+    (allocated, reserved), run = recorded(device, "leak", status=1)
+    [fault] = cli_json("faults", run.path, status=1)
+    autopsy = fault["autopsy"]
+    assert (autopsy["device"], autopsy["request"]["size_bytes"]) == (0, 2**45)
+    # CUDA reports the size that was asked for, and its books have that rounded up.
+    assert 0 <= allocated - autopsy["live_bytes"] < 4096
+    # It gives back what it has cached before it gives up.
+    assert autopsy["live_bytes"] <= autopsy["reserved_bytes"] <= reserved
+    assert autopsy["request"]["free_bytes"] > 0 and autopsy["holders"][0]["size_bytes"] >= 12 << 20
+    [pool] = [n for n in cli_json("memory", run.path, "--at", 11)["pools"] if n["device"] == 0]
+    assert pool["reserved_bytes"] == reserved and pool["step_peak_bytes"] >= 15 << 20
+    [leak] = autopsy["leaks"]
+    assert (leak["bytes_per_step"], leak["device"]) == (1 << 20, 0)
+    return f"{autopsy['live_bytes']:,} bytes live, and by its own books {allocated:,}"
+
+
 def _start(span):
     return span["start_ns"]
 

@@ -1,5 +1,8 @@
 """The few things that the checks' jobs ask of a device, for a real one and for the pretend one."""
 
+import ctypes
+import functools
+
 import torch
 
 
@@ -36,6 +39,13 @@ class Cuda:
             work()
         return graph
 
+    def allocate(self, size):
+        return torch.empty(size, dtype=torch.uint8, device="cuda")
+
+    def books(self):
+        """What its allocator has handed out, and what it has reserved."""
+        return torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+
     def fail_an_assert(self):
         torch.ones(4, device="cuda").index_select(0, torch.tensor([99], device="cuda"))
 
@@ -62,6 +72,20 @@ class Pretend:
         work()
         graph.capture_end()
         return graph
+
+    @functools.cached_property
+    def _allocator(self):
+        from collector.frameworks.pytorch.operators.build import observer_library
+
+        find = ctypes.CDLL(observer_library()).collector_device_listener
+        find.restype = ctypes.c_void_p
+        return self.machine.Allocator(find())
+
+    def allocate(self, size):
+        return self._allocator.allocate(size)
+
+    def books(self):
+        return self._allocator.allocated, self._allocator.reserved
 
     def fail_an_assert(self):
         torch.ones(4).index_select(0, torch.tensor([0]))

@@ -127,6 +127,17 @@ def out_of_memory(device):
         result.backward(torch.empty(2, device=device.name))
 
 
+def leak(device):
+    """Keeps a megabyte in each step, and then asks for too much."""
+    step, kept = trainer(Spin(device, 1, 0.1)), []
+    for _ in range(12):
+        device.allocate(4 << 20)
+        kept.append(device.allocate(1 << 20))
+        step()
+    print(json.dumps(device.books()), flush=True)
+    device.allocate(2**45)
+
+
 def failed_assert(device):
     """The assert fails in step 2. The job's own next wait comes after that step."""
     step = trainer(Spin(device, 1, 0.1))

@@ -3,6 +3,7 @@
 // Each device has one queue that runs its kernels in order, behind the host. Nothing is computed: a
 // kernel is only a stretch of time. Like CUPTI, the plug-in has no record of a kernel that was
 // launched before it started, or that ends after it stopped.
+#include <c10/core/CachingDeviceAllocator.h>
 #include <libkineto.h>
 #include <output_base.h>
 #include <torch/csrc/profiler/standalone/privateuse1_profiler.h>
@@ -13,6 +14,8 @@
 #include <deque>
 #include <mutex>
 #include <thread>
+
+#include "trace_entries.h"
 
 namespace {
 
@@ -168,6 +171,12 @@ void pretend_wait(int device) {
     const int64_t end_ns = machine.ends[device].empty() ? 0 : machine.ends[device].back();
     lock.unlock();
     sleep_until(end_ns);
+}
+
+// Reports as CUDA's caching allocator does, with torch's own type and its own name for the action.
+void pretend_report(collector::DeviceListener listener, const char* action, size_t address, size_t size) {
+    using namespace c10::CachingDeviceAllocator;
+    collector::pass_on(TraceEntry(parseTraceEntryAction(action), 0, address, size, nullptr, {0, 0}, 0), listener);
 }
 
 void pretend_set_depth(size_t depth) { machine.depth = depth; }

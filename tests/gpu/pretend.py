@@ -9,7 +9,9 @@ import fcntl
 import hashlib
 import os
 import subprocess
+import threading
 import types
+import weakref
 from pathlib import Path
 
 import torch
@@ -20,11 +22,15 @@ ASSERT = "CUDA error: device-side assert triggered"
 
 def _built():
     source, home = Path(__file__).with_suffix(".cpp"), Path(torch.__file__).parent
-    key = hashlib.sha256(source.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
+    ours = Path(__file__).parents[2] / "collector"
+    handler = ours / "frameworks/pytorch/operators/cpp/trace_entries.h"
+    texts = source.read_bytes() + handler.read_bytes() + torch.__version__.encode()
+    key = hashlib.sha256(texts).hexdigest()[:16]
     library = Path(__file__).parents[2] / f".pytest_cache/pretend-{key}.so"
     library.parent.mkdir(exist_ok=True)
     command = ["c++", "-std=c++20", "-shared", "-fPIC", "-DNDEBUG", "-DUSE_KINETO", source]
     command += [f"-I{home}/include", f"-I{home}/include/kineto", f"-L{home}/lib"]
+    command += [f"-I{handler.parent}", f"-I{ours}/native"]
     with open(library.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not library.exists():
@@ -54,6 +60,40 @@ class Graph:
     def replay(self):
         for launch in self.launches:
             queues.pretend_launch(*launch)
+
+
+class Allocator:
+    """A caching allocator with no memory behind it. Each block has a segment, which it keeps."""
+
+    CAPACITY, SEGMENT = 1 << 30, 20 << 20
+
+    def __init__(self, listener):
+        self.allocated = self.reserved = 0
+        self._listener, self._cached = ctypes.c_void_p(listener), []
+
+    def _report(self, action, *numbers):
+        queues.pretend_report(self._listener, action.encode(), *map(ctypes.c_size_t, numbers))
+
+    def allocate(self, size):
+        """An object that stands for the block, until it is dropped."""
+        if size > self.SEGMENT:
+            self._report("oom", self.CAPACITY - self.reserved, size)
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        if not self._cached:
+            self.reserved += self.SEGMENT
+            self._cached.append(self.reserved)
+            self._report("segment_alloc", self.reserved, self.SEGMENT)
+        block, address = threading.Event(), self._cached.pop()
+        self.allocated += size
+        self._report("alloc", address, size)
+        weakref.finalize(block, self._free, address, size)
+        return block
+
+    def _free(self, address, size):
+        self._report("free_requested", address, size)
+        self._report("free_completed", address, size)
+        self.allocated -= size
+        self._cached.append(address)
 
 
 def synchronize(device=0):

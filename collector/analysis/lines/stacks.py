@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from collector.analysis.data.dataset import Dataset
 from collector.vocabulary.names import BY_FUNCTION, LINES
-from collector.vocabulary.python_files import is_installed, is_machinery
+from collector.vocabulary.python_files import OPENERS, is_installed, is_machinery
 
 NO_FILE = "it has no file"
 NOT_KEPT = "its file had changed or was gone"
@@ -111,6 +111,13 @@ class Catalog:
 
     def text(self, line: Line) -> str | None:
         text: str | None = self._texts.get((line.file, line.number))
+        return text
+
+    def statement(self, line: Line) -> str | None:
+        """The line's text, after that of the lines which open a bracket just before it."""
+        text, number = self.text(line), line.number - 1
+        while text and (before := self._texts.get((line.file, number)) or "").endswith(OPENERS):
+            text, number = before + text, number - 1
         return text
 
     def note(self, line: Line) -> str | None:

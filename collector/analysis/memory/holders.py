@@ -56,7 +56,7 @@ def place_fields(catalog: Catalog, line: Line | None, called_from: Line | None) 
     return {
         "where": line and line.where,
         "function": line and line.function,
-        "text": line and catalog.text(line),
+        "text": line and catalog.statement(line),
         "called_from": called_from and called_from.where,
     }
 

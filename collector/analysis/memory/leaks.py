@@ -126,7 +126,7 @@ def _leaks_on(process: ProcessMemory, device: int, moments: pa.Table) -> Iterato
             category=largest.category,
             module=largest.maker.module if len(modules) == 1 else None,
             model_called_at=call and call.where,
-            model_call_text=call and process.catalog.text(call),
+            model_call_text=call and process.catalog.statement(call),
             device=None if device == NONE else device,
         )
 

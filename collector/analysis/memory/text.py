@@ -37,6 +37,7 @@ def memory_lines(view: MemoryView, width: int) -> Iterator[str]:
         {each.device is None: each for each in reversed(view.pools) if not each.role}.values()
     )
     whole = sorted(whole or view.pools[:1], key=view.pools.index)
+    whole = [each for each in whole if each.live_bytes >= LEAST_SHARE * whole[0].live_bytes]
     for pool in whole:
         key = pool.rank, pool.pid, pool.device
         own = [each for each in view.holders if (each.rank, each.pid, each.device) == key]
@@ -129,6 +130,8 @@ def _line_row(own: list[Holder]) -> tuple[str, ...]:
     ages = [each.age_ns for each in own if each.age_ns is not None]
     name = first.tensor or (first.operator or "").removeprefix("aten::")
     shapes = (first.shapes or "").rstrip(";")
+    if shapes:
+        name += f" [{shapes}]" if first.tensor else f"({shapes})"
     called = f" < {words.short(first.called_from)}" if first.called_from else ""
     return (
         words.short(first.where) + called,
@@ -136,7 +139,7 @@ def _line_row(own: list[Holder]) -> tuple[str, ...]:
         f"{sum(each.blocks for each in own):,}",
         first.category,
         duration(max(ages)) if len(ages) == len(own) else "-",
-        (f"{name} [{shapes}]" if first.tensor else f"{name}({shapes})") if name else "-",
+        name or "-",
         first.text or "",
     )
 

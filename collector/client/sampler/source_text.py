@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from collector.client.process.interrupts import ignoring
+from collector.vocabulary.python_files import OPENERS
 
 MAX_LINE_CHARS = 200
 MAX_FILE_BYTES = 8 << 20
@@ -45,7 +46,13 @@ class SourceText:
         columns: dict[str, list[Any]] = collections.defaultdict(list)
         for file, numbers in by_file.items():
             texts = self._read(file)
-            for number in numbers:
+            for number in numbers:  # which grow, by the lines that open a bracket before them
+                is_inside = 1 < number <= len(texts) and texts[number - 2].rstrip().endswith(
+                    OPENERS
+                )
+                if is_inside and (file, number - 1) not in self._told:
+                    self._told.add((file, number - 1))
+                    numbers.append(number - 1)
                 text = texts[number - 1].strip() if 0 < number <= len(texts) else None
                 columns["file"].append(file)
                 columns["line"].append(number)

@@ -13,10 +13,12 @@ from collector.vocabulary.allocations import (
     BATCHES,
     CATEGORIES,
     GRADIENTS,
+    TENSOR_LABEL,
     Event,
     Gap,
 )
 from collector.vocabulary.kinds import NONE
+from collector.vocabulary.labels import Meaning
 
 Array = NDArray[Any]
 
@@ -34,9 +36,11 @@ def allocation_records(trace: Trace, memory: Columns) -> Array | None:
     blocks["address"] = memory["address"]
     if len(trace):
         _place(blocks, memory["thread"], trace)
+    totals = _totals(memory, len(trace.labels))
+    trace.labels.append(Meaning("made before the trace", "op", op_type=TENSOR_LABEL))
     late = _records(Event.MISSED, memory["time_ns"][:1], NONE, Gap.LATE)
     # Each total goes just before the event that has told it.
-    parts = [(np.array([NONE]), late), *_totals(memory), (np.arange(len(blocks)), blocks)]
+    parts = [(np.array([NONE]), late), *totals, (np.arange(len(blocks)), blocks)]
     if len(trace):
         is_step = trace.is_kind("step")
         start, duration, step = (
@@ -60,7 +64,7 @@ def _records(event: Event, time_ns: Array, device: Any, size_bytes: Any) -> Arra
     return records
 
 
-def _totals(memory: Columns) -> list[tuple[Array, Array]]:
+def _totals(memory: Columns, earlier_label: int) -> list[tuple[Array, Array]]:
     """What each device has reserved, and what it has in blocks from before the trace."""
     found = []
     for device in np.unique(memory["device"]).tolist():
@@ -73,7 +77,7 @@ def _totals(memory: Columns) -> list[tuple[Array, Array]]:
         for event, sizes in ((Event.ALLOCATED, earlier), (Event.RESERVED, reserved)):
             changed = np.flatnonzero(np.diff(sizes, prepend=0))
             records = _records(event, memory["time_ns"][rows[changed]], device, sizes[changed])
-            records["address"] = _EARLIER
+            records["address"], records["label"] = _EARLIER, earlier_label
             found.append((rows[changed], records))
     return found
 
