@@ -11,6 +11,7 @@ from collector.client.client import ambient as _ambient
 from collector.errors import CollectorError, InputError, ServiceError
 
 if TYPE_CHECKING:
+    from collector.analysis.findings.finding import Finding
     from collector.analysis.run import Run, open_run
     from collector.formats.safetensors import load_dump
     from collector.profiling import Profile, profile
@@ -25,6 +26,7 @@ dump = _ambient.dump
 # Loaded at first use, so that a job imports neither trio nor pyarrow.
 _LAZY = {
     "Event": "collector.service.pipeline.events",
+    "Finding": "collector.analysis.findings.finding",
     "Profile": "collector.profiling",
     "profile": "collector.profiling",
     "Run": "collector.analysis.run",
@@ -40,6 +42,7 @@ __all__ = [
     "Client",
     "CollectorError",
     "Event",
+    "Finding",
     "InputError",
     "Profile",
     "Run",

@@ -31,6 +31,7 @@ WARM_COMMANDS = {
     "report",
     "run",
     "summary",
+    "why",
 }
 
 

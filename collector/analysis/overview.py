@@ -15,16 +15,14 @@ from collector.analysis.caveats import losses
 from collector.analysis.caveats.job_launches import launches
 from collector.analysis.data.cells import REAL, TEXT, from_rows
 from collector.analysis.data.dataset import Dataset
-from collector.analysis.faults.reports import fault_reports
-from collector.analysis.faults.text import headline, located
+from collector.analysis.findings.answer import answer
+from collector.analysis.findings.finding import SLOW_RANK, Finding
 from collector.analysis.lines.leading import leading_lines, phase_shares
 from collector.analysis.lines.line_time import line_times
 from collector.analysis.lines.phase_time import phase_times
-from collector.analysis.numerics.nans import found_by_jobs
 from collector.analysis.tables.registry import ASSEMBLERS, side_by_side
 from collector.analysis.timing import pooled, step_time
 from collector.analysis.timing.step_time import StepTime
-from collector.text.units import duration
 
 OPERATOR_ROWS, OTHER_ROWS = 8, 5
 ROWS_BESIDE_LINES = 3
@@ -45,13 +43,15 @@ class Overview:
     """What the default summary shows, before it is made text."""
 
     facts: dict[str, object]
-    findings: list[str]
+    findings: list[Finding]
+    remarks: list[str]
     sections: list[Section]
     failures: dict[str, Exception]
 
 
 def overview(dataset: Dataset) -> Overview:
     jobs: dict[str, Any] = {
+        "findings": operator.methodcaller("once", answer),
         "step time": step_time.step_times,
         "phases": operator.methodcaller("once", phase_times),
         "lines": operator.methodcaller("once", line_times),
@@ -86,31 +86,24 @@ def overview(dataset: Dataset) -> Overview:
     if dataset.counts_folded and (every := pooled.steps(dataset)):
         ranks = len({each.rank for each in steps}) or 1
         facts |= {"steps": round(every.count / ranks), "median_step_us": every.median / 1000}
-    findings = [f"{each.headline()}. See `collector nan`." for each in found_by_jobs(dataset)[:1]]
-    findings += [
-        f"{headline(each)}{located(each)}. See `collector faults`."
-        for each in fault_reports(dataset)[:2]
-    ]
-    findings += [*sentences.step_lengths(steps, facts["median_step_us"], breakdown)]
-    findings += sentences.uneven_devices(breakdown)
-    if len(work := step_time.work_by_rank(times, breakdown)) > 1:
-        facts["slowest_rank"] = rank = max(work, key=work.__getitem__)
-        others = np.median([each for key, each in work.items() if key != rank])
-        findings.append(
-            f"Rank {rank} is the slowest: {duration(work[rank])} a step outside communication, "
-            f"against {duration(float(others))} for the others."
-        )
-    findings += [
+    findings: list[Finding] = []
+    if found := results.get("findings"):
+        findings, failures = found.findings, failures | found.failures
+    late = (each.ranks[0] for each in findings if each.kind == SLOW_RANK)
+    facts["slowest_rank"] = next(late, None)
+    remarks = [
+        *sentences.step_lengths(steps, facts["median_step_us"], breakdown),
+        *sentences.uneven_devices(breakdown),
         *sentences.compilations(results.get("compilations")),
         *sentences.generations(results.get("generations")),
     ]
     if not all(folder.has_checksums for folder in dataset.folders):
-        findings.append("Some of its files have no checksums, so damage in them could go unseen.")
+        remarks.append("Some of its files have no checksums, so damage in them could go unseen.")
     leading = [each for each in _leading_sections(results, bool(steps)) if len(each.table)]
     sections = [each for each in _sections(results, times, bool(steps)) if len(each.table)]
     if leading:
         sections = [attrs.evolve(each, shown=ROWS_BESIDE_LINES) for each in sections]
-    return Overview(facts, findings, leading + sections, failures)
+    return Overview(facts, findings, remarks, leading + sections, failures)
 
 
 def _leading_sections(results: dict[str, Any], has_steps: bool) -> Iterator[Section]:

@@ -4,10 +4,14 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+from collector.analysis.explanation import finding_lines
+from collector.analysis.findings.finding import FAULT, LOSS, NAN
 from collector.analysis.overview import Overview
 from collector.analysis.text import DEFAULT_WIDTH, table_lines
 from collector.text.printable import printable
 from collector.text.units import counted
+
+SHOWN_FINDINGS = 3
 
 
 def overview_text(view: Overview, warnings: Sequence[str], width: int = DEFAULT_WIDTH) -> str:
@@ -27,7 +31,14 @@ def overview_text(view: Overview, warnings: Sequence[str], width: int = DEFAULT_
                 counted(sums["stored"], what) + (f" ({', '.join(others)})" if others else "")
             )
     lines = [f"{printable(facts['run'])}: {', '.join(parts or ['sampled'])}"]
-    lines += [line for each in view.findings for line in textwrap.wrap(printable(each), width)]
+    # A warning tells of lost data.
+    findings = [each for each in view.findings if each.kind != LOSS]
+    lines += finding_lines(findings[:SHOWN_FINDINGS], width, is_brief=True)
+    if findings:
+        more = f"{len(findings) - SHOWN_FINDINGS} more, " * (len(findings) > SHOWN_FINDINGS)
+        own = dict.fromkeys(each.advice for each in findings if each.kind in (FAULT, NAN))
+        lines += [" ".join([f"`collector why` has {more}the evidence and what to try.", *own])]
+    lines += [line for each in view.remarks for line in textwrap.wrap(printable(each), width)]
     for section in view.sections:
         table = section.table[: section.shown].rename_columns(
             [section.title, *section.table.column_names[1:]]

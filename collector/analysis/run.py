@@ -9,6 +9,8 @@ import pyarrow as pa
 
 from collector.analysis.caveats import losses
 from collector.analysis.data.dataset import Dataset
+from collector.analysis.findings.answer import answer
+from collector.analysis.findings.finding import Finding
 from collector.analysis.numerics.dumps import dumped_calls
 from collector.analysis.overview import overview
 from collector.analysis.overview_text import overview_text
@@ -44,6 +46,11 @@ class Run:
     def warnings(self) -> list[str]:
         """Losses, unknown tails, repairs and anything else that a reader should know."""
         return [str(each) for each in losses.warnings(self._dataset)]
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What `collector why` finds, ranked."""
+        return list(self._dataset.once(answer).findings)
 
     @property
     def table_names(self) -> list[str]:

@@ -57,12 +57,22 @@ class Amount(click.ParamType):  # type: ignore[type-arg]
 
     name = "number"
 
+    def __init__(self, *, is_positive: bool = False) -> None:
+        self._is_positive = is_positive
+
     def convert(self, value: Any, param: Any, ctx: Any) -> float:
         text = str(value).removesuffix("%" if param.metavar == "PERCENT" else "")
         with contextlib.suppress(ValueError):
-            if float(text) >= 0:
+            if 1e-9 < float(text) < 1e9 if self._is_positive else float(text) >= 0:
                 return float(text)
-        self.fail(f"{value!r} is not a number, 0 or more.")
+        self.fail(f"{value!r} is not a number{' above 0' if self._is_positive else ', 0 or more'}.")
+
+
+peak_tflops = click.option(
+    "--peak-tflops",
+    type=Amount(is_positive=True),
+    help="One device's peak, for utilisation. Default: a known device's dense 16-bit peak.",
+)
 
 
 def _flag_of(option: Option) -> dict[str, Any]:

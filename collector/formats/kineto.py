@@ -1,5 +1,6 @@
 """What the events of PyTorch's profiler mean, from 2021's categories to today's."""
 
+import json
 import math
 import re
 from typing import Any
@@ -51,6 +52,7 @@ class Arguments(msgspec.Struct, gc=False):
     dims: Raw = msgspec.field(default=Raw(), name="Input Dims")
     old_dims: Raw = msgspec.field(default=Raw(), name="Input dims")
     types: Raw = msgspec.field(default=Raw(), name="Input type")
+    values: Raw = msgspec.field(default=Raw(), name="Concrete Inputs")
 
 
 class Memory(msgspec.Struct, gc=False):
@@ -109,6 +111,15 @@ def shapes(raw: bytes) -> str:
 
 def dtypes(raw: bytes) -> str:
     return dtypes_text(_listed(raw))
+
+
+def details(raw: bytes) -> str:
+    """For an operator `WITH_TELLING_VALUES`."""
+    return details_text(_listed(raw))
+
+
+def details_text(values: list[Any]) -> str:
+    return json.dumps({"values": ";".join(map(str, values))}) if values else ""
 
 
 def shapes_text(inputs: list[Any]) -> str:

@@ -283,7 +283,7 @@ static inline void collector_close(collector_client *c) {
 
 /* Make each label once. `kind` is "op", "api", "range", "module", "step" or "communication". */
 static inline uint32_t collector_label(collector_client *c, const char *name, const char *kind) {
-    const char *const texts[COLLECTOR_LABEL_TEXTS] = {name, kind, "", "", ""};
+    const char *const texts[COLLECTOR_LABEL_TEXTS] = {name, kind, "", "", "", ""};
     if (!collector_is_live(c)) return 0;
     const uint32_t id = __atomic_fetch_add(&c->labels, 1, __ATOMIC_RELAXED);
     collector_write_label(&c->lane, id, texts); /* without room, its spans are counted as dropped */

@@ -157,14 +157,14 @@ static inline size_t collector_pack(unsigned char *to, int tag, uint64_t value, 
     return 1 + bytes;
 }
 
-enum { COLLECTOR_LABEL_TEXTS = 5, COLLECTOR_MAX_TEXT_BYTES = 4096 };
+enum { COLLECTOR_LABEL_TEXTS = 6, COLLECTOR_MAX_TEXT_BYTES = 4096 };
 
 /* Names a label id, before its first use. `texts` are its name, kind, op_type, shapes and dtypes. */
 static inline int collector_write_label(collector_lane *lane, uint32_t id,
                                         const char *const texts[COLLECTOR_LABEL_TEXTS]) {
-    static const char start[] = "\x83\xa1v\x01\xa4type\xa6labels\xa6labels\x91\x86\xa2id";
+    static const char start[] = "\x83\xa1v\x01\xa4type\xa6labels\xa6labels\x91\x87\xa2id";
     static const char *const keys[] = {"\xa4name", "\xa4kind", "\xa7op_type", "\xa6shapes",
-                                       "\246dtypes"};
+                                       "\246dtypes", "\247details"};
     unsigned char length[4], numbers[1 + COLLECTOR_LABEL_TEXTS][5];
     collector_piece pieces[3 + 3 * COLLECTOR_LABEL_TEXTS] = {
         {length, 4}, {start, sizeof start - 1}, {numbers[0], collector_pack(numbers[0], 0xce, id, 4)}};

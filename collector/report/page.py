@@ -15,16 +15,20 @@ import attrs
 import numpy as np
 import pyarrow as pa
 
-from collector.analysis.findings.registry import NOTE, Finding
+from collector.analysis.findings import finding as kinds
 from collector.analysis.text import brief_cell, brief_title
 from collector.report import series
 from collector.report.content import TABLE_ROWS, Content
 from collector.text.printable import printable, shortened
 from collector.text.units import counted, duration
+from collector.vocabulary.warnings import Loss
 
 MAX_LINES, MAX_LINE_CHARS = 80, 400  # of one finding
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:"
 _SCRIPTS = ("theme.js", "charts.js", "bars.js", "tables.js", "start.js")
+# The section that shows each kind of finding. The others' is the breakdown.
+_SHOWN_IN = {kinds.SLOW_STEPS: "timeline", kinds.SLOWDOWN: "steps", kinds.SLOW_RANK: "steps"}
+_SHOWN_IN |= {kinds.LEAK: "memory", kinds.FAULT: "", kinds.NAN: "", kinds.LOSS: ""}
 _ZOOM_HELP = (
     "Drag to zoom, or click a bar. With a chart in focus, + and - zoom, the arrow keys move and 0 "
     "resets."
@@ -33,7 +37,7 @@ _ZOOM_HELP = (
 
 def render(content: Content) -> str:
     charts: list[dict[str, Any]] = []
-    sections = {"findings": ("Findings", _findings(content.findings))}
+    sections = {"findings": ("Findings", _findings(content))}
     for key, title, found in _charts(content):
         figures = [_figure(chart, len(charts) + at) for at, chart in enumerate(found)]
         charts += found
@@ -71,47 +75,61 @@ def render(content: Content) -> str:
 
 
 def _facts(content: Content) -> str:
-    lengths = content.evidence.steps["duration_ns"]
+    lengths = content.steps["duration_ns"]
     facts = [counted(content.hosts, "host")] if content.hosts > 1 else []
-    facts += [counted(content.evidence.ranks, "rank")] if content.evidence.ranks > 1 else []
+    facts += [counted(content.ranks, "rank")] if content.ranks > 1 else []
     if len(lengths):
-        facts.append(counted(len(np.unique(content.evidence.steps["step"])), "step"))
+        facts.append(counted(len(np.unique(content.steps["step"])), "step"))
         facts.append(f"median step {duration(float(np.median(lengths)))}")
     facts += [
-        counted(content.evidence.spans.stored, "span"),
+        counted(content.spans.stored, "span"),
         *(["still being recorded"] if content.is_live else []),
     ]
     return " · ".join(facts)
 
 
-def _findings(found: list[Finding]) -> list[Element]:
-    items = []
-    for each in found:
-        link = [_tag("a", "Show", href=f"#{each.section}")] if each.section else []
-        parts = [_tag("strong", each.headline), _tag("p", f"{each.evidence} ", *link)]
-        if each.lines:
+def _findings(content: Content) -> list[Element]:
+    def item(level: str, *parts: Element | str) -> Element:
+        return _tag("li", _tag("span", level), _tag("div", *parts), class_=level)
+
+    view, items = content.explanation, []
+    for each in view.answer.findings if view else ():
+        section = _SHOWN_IN.get(each.kind, "breakdown")
+        link = [_tag("a", "Show", href=f"#{section}")] if section else []
+        parts = [_tag("strong", each.text), _tag("p", f"{each.advice} ", *link)]
+        if each.evidence:
             parts.append(lines := _tag("pre", tabindex="0"))
-            lines.text = "\n".join(printable(s[:MAX_LINE_CHARS]) for s in each.lines[:MAX_LINES])
-        items.append(_tag("li", _tag("span", each.level), _tag("div", *parts), class_=each.level))
-    if all(each.level == NOTE for each in found):
-        text = "No fault, NaN, lost data, long wait, slow rank, outlier step or leak was found."
-        items.insert(0, _tag("li", _tag("span", "fine"), _tag("div", text), class_="fine"))
+            lines.text = "\n".join(printable(n[:MAX_LINE_CHARS]) for n in each.evidence[:MAX_LINES])
+        items.append(item("error" if each.kind in (kinds.FAULT, kinds.NAN) else "warning", *parts))
+    if view and not items:
+        items.append(item("fine" if view.answer.scope else "note", view.answer.verdict))
+    for name, error in content.failures.items():
+        items.append(item("warning", f"The part {name!r} could not be made: {error!r:.300}"))
+    notes = [kinds.sentence(each) for each in content.warnings if not isinstance(each, Loss)]
+    if view:
+        hardware = view.hardware.sentences() if view.hardware else ()
+        notes = [" ".join([*hardware, view.answer.scope]).strip(), *notes]
+    items += [item("note", each) for each in notes if each]
+    if view and view.not_checked:
+        items.append(
+            item("note", _tag("strong", "Not checked"), *(_tag("p", n) for n in view.not_checked))
+        )
     return [_tag("ul", *items)]
 
 
 def _charts(content: Content) -> Iterator[tuple[str, str, list[dict[str, Any]]]]:
-    yield "steps", "Step time", list(filter(None, [series.step_chart(content.evidence.steps)]))
+    yield "steps", "Step time", list(filter(None, [series.step_chart(content.steps)]))
     yield (
         "breakdown",
         "Breakdown",
-        list(series.breakdown_charts(content.evidence.times, content.evidence.breakdown)),
+        list(series.breakdown_charts(content.times, content.breakdown)),
     )
     for key, title, views in (
         ("flame", "Flame view", content.flames),
         ("timeline", "Timeline", content.timelines),
     ):
         yield key, title, [{"type": "bars", **attrs.asdict(each, recurse=False)} for each in views]
-    memory = series.memory_chart(content.evidence.memory, content.first_ns)
+    memory = series.memory_chart(content.memory, content.first_ns)
     yield "memory", "Memory", list(filter(None, [memory]))
 
 

@@ -24,6 +24,7 @@ LOST_KERNELS = "lost kernels"  # how many launches of one window have no kernel
 LINES = "lines"  # BY_FUNCTION for a trace, whose stacks have only the lines of definitions
 NAN_SEARCH = "nan search"  # the level at which the job was searched
 ROLE = "role"  # of a process that serves another: DATA_WORKER
+SETTINGS = "settings"  # JSON: versions, threads, the device, and some settings. The last row counts
 SKIPPED_STEP = "skipped step"  # the number of one whose update a gradient scaler left out
 WAITS_FOR_RANKS = "waits for ranks"  # yes once it has been in one such call for a second, then no
 STARTED_BY = "started by"  # WORKER_POOL
@@ -31,6 +32,7 @@ STARTED_BY = "started by"  # WORKER_POOL
 DATA_WORKER = "data worker"
 WORKER_POOL = "multiprocessing"
 BY_FUNCTION = "by function"
+DEVICE_NAME = "device"  # a key of SETTINGS
 
 # The folders of the code that runs inside a job, to be left out of its stacks. The last is where
 # the first release had its frameworks.

@@ -1,4 +1,4 @@
-"""What the search for a NaN knows of PyTorch's operators, in the job and afterwards alike."""
+"""What is known of PyTorch's operators, in the job and afterwards alike."""
 
 import re
 
@@ -17,3 +17,7 @@ OVERWRITING = re.compile(
 
 # What torch records as it hands an operator to a dispatch mode or a tensor subclass.
 DISPATCH_PLUMBING = ("PythonDispatchMode", "PythonSubclass")
+
+# The FLOPs of these depend on inputs that are no tensors. Their labels' `details` have those, as
+# {"values": ";;[2, 2];False"}.
+WITH_TELLING_VALUES = re.compile(r"aten::(convolution|_scaled_dot_product_(?!.*_math))")

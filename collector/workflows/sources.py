@@ -21,6 +21,7 @@ def open_sources(
     cluster: str | None = None,
     *,
     is_sent: bool = False,
+    peak_tflops: float | None = None,
 ) -> Iterator["Dataset"]:
     """Run folders as they are, and traces through a run that lasts as long as the block.
 
@@ -53,6 +54,7 @@ def open_sources(
             if cluster is not None or is_sent:
                 folders[-1].load()  # its workers cannot see our temporary folder
         dataset = Dataset(folders, selection)
+        dataset.peak_tflops = peak_tflops
         if cluster is not None:
             from collector.analysis.data.cluster import cluster_runner
 

@@ -127,6 +127,7 @@ def test_a_failed_request_has_an_autopsy_that_names_the_larger_batch():
         "0",
         "aten::linear",
     )
+    assert fault["autopsy"]["limit"]["limit"] == "address space"
     assert (batch["shapes"], batch["usual_shapes"], batch["is_larger"]) == (
         "524288,64",
         "512,64",
@@ -149,6 +150,44 @@ def test_small_tensors_leak_and_a_cache_that_levels_off_does_not():
         100,
         400,
     )
+
+
+def test_longer_sequences_are_no_leak_and_a_growing_concatenation_is_one():
+    loop = """
+    whole = torch.ones(1)
+    for number in range(20):
+        last = model(torch.ones(100 + int(sys.argv[1]) * number, 64)).detach() * torch.ones(99)
+        whole = torch.cat([whole, torch.ones(int(sys.argv[2]))])
+        step(8)
+    """
+    recorded(loop, 100, 0, run="longer"), recorded(loop, 0, 10_000, run="cat")
+    assert cli_json("memory", "longer")["leaks"] == []
+    assert [each["bytes_per_step"] for each in cli_json("memory", "cat")["leaks"]] == [40_000]
+
+
+def test_growth_that_is_too_rare_for_a_leak_is_named_all_the_same():
+    recorded("""
+    kept = []
+    for number in range(30):
+        step(8)
+        if number % 10 == 5: kept.append(torch.ones(2**22))
+    """)
+    assert "grew by 48.0 MiB after start-up" in cli("memory", "run").stdout
+
+
+def test_ever_new_shapes_leave_nothing_of_ours_in_the_jobs_heap():
+    """Small lasting blocks between freed tensors would keep malloc from using that room again."""
+    before, after = recorded("""
+    import ctypes
+    class Heap(ctypes.Structure): _fields_ = [("sizes", ctypes.c_size_t * 10)]
+    read = ctypes.CDLL(None).mallinfo2
+    read.restype, in_use = Heap, []
+    for sizes in (range(100), range(100, 10_000)):
+        for size in sizes: torch.empty(size).t()
+        in_use.append(read().sizes[7])
+    print(json.dumps(in_use))
+    """)
+    assert after - before < 200_000
 
 
 def test_a_data_worker_is_named_with_its_own_leak():

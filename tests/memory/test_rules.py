@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from collector.analysis.memory.growth import steady_rise
 from collector.analysis.memory.records import process_memories
 from collector.analysis.memory.view import moment_at
-from collector.formats import linux_memory
+from collector.formats import linux_files, linux_memory
 from collector.formats.oom_killer import KillerWatch
 from collector.protocol.packets import Allocations, Goodbye
 from collector.vocabulary.allocations import ALLOCATION_DTYPE, Event
@@ -59,7 +59,15 @@ NOISE = np.random.default_rng(0).integers(0, 30, 100)
 
 
 @pytest.mark.parametrize(
-    "sizes", [10 * STEPS, 10 * STEPS + NOISE, STEPS // 10, np.maximum(STEPS - 60, 0), STEPS**2]
+    "sizes",
+    [
+        10 * STEPS,
+        10 * STEPS + NOISE,
+        STEPS // 10,
+        np.maximum(STEPS - 60, 0),
+        STEPS**2,
+        2 * STEPS + 4 * np.minimum(STEPS, 50),
+    ],
 )
 def test_what_keeps_rising_is_a_leak(sizes):
     assert steady_rise(sizes) is not None
@@ -104,7 +112,7 @@ def test_the_killer_is_named_only_if_the_cgroup_has_counted_it(version, tmp_path
     (tmp_path / "self").mkdir(), (tmp_path / "7").mkdir()
     (tmp_path / "self/mountinfo").write_text(f"1 2 0:3 /pod {tmp_path} rw - {system}\n")
     (tmp_path / "7/cgroup").write_text(f"{place}:/pod/job/task\n")
-    monkeypatch.setattr(linux_memory, "PROC", tmp_path)
+    monkeypatch.setattr(linux_files, "PROC", tmp_path)
     write(3)
     assert list(linux_memory.cgroup_of(7).rooms()) == [("cgroup", 2048, 2048 - 600)]
     watch = KillerWatch(7)

@@ -55,6 +55,7 @@ class Dataset:
         is_chosen = within(self.selection.ranks, np.array([record.rank for record in everyone]))
         self.clients: list[ClientRecord] = list(itertools.compress(everyone, is_chosen))
         self.runner: Runner = _run_here
+        self.peak_tflops: float | None = None  # of one device, as the user has given it
         self._results = _Results()
         self._of_whole_run = _Results()  # shared with every narrowing of it
 
@@ -94,6 +95,7 @@ class Dataset:
     def selecting(self, selection: Selection) -> "Dataset":
         other = Dataset(self.folders, selection)
         other.runner, other._of_whole_run = self.runner, self._of_whole_run
+        other.peak_tflops = self.peak_tflops
         return other
 
     def narrowed(self, **changes: Any) -> "Dataset":
@@ -109,11 +111,17 @@ class Dataset:
         return self._once_for_run(_labels)
 
     def spans(
-        self, columns: Sequence[str], labels: Mask | None = None, *, unfinished: bool = False
+        self,
+        columns: Sequence[str],
+        labels: Mask | None = None,
+        *,
+        unfinished: bool = False,
+        near: Intervals | None = None,
     ) -> Iterator[Columns]:
         """The chosen spans a chunk at a time, with `columns`, `label`, `client` and `rank`.
 
         `label` and `client` are rows of `labels` and `clients`. Only these columns are read.
+        With `near`, chunks that have none of those steps may be left out.
         """
         if labels is not None and not labels[:-1].any():
             return
@@ -123,7 +131,7 @@ class Dataset:
         ids = {record.client for record in self.clients}
         for folder in self.folders:
             for table in folder.chunks(
-                "spans", list(wanted), clients=ids, steps=self.selection.steps
+                "spans", list(wanted), clients=ids, steps=near or self.selection.steps
             ):
                 chunk: Columns = {"label": self.labels.rows(table["label"])}
                 chunk["unfinished"] = numbers(table["unfinished"], False)
@@ -172,7 +180,7 @@ class Dataset:
                     yield pick(chunk, keep)
 
     def all_spans(
-        self, columns: Sequence[str], labels: Mask | None = None, **options: bool
+        self, columns: Sequence[str], labels: Mask | None = None, **options: Any
     ) -> Columns:
         """`spans` in one piece: for those that are few, or that each make a row of the result."""
         return joined(

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from collector.analysis.data.columns import Mask, numbers
 from collector.store.arrow_schemas import SCHEMAS
-from collector.vocabulary import names
+from collector.vocabulary import names, phases
 from collector.vocabulary.torch_operators import DISPATCH_PLUMBING
 
 UNKNOWN = "<unknown>"  # the name of a span whose label was lost with a damaged file
@@ -46,7 +46,14 @@ class Labels:
         return self.is_in("level", "python") & ~self.is_kind("module")
 
     def is_compilation(self) -> Mask:
-        return self.is_in("name", names.COMPILATION) | self.matching(r"\(dynamo_timed\)$")
+        return self.is_in_phase(phases.COMPILATION)
+
+    def is_in_phase(self, phase: str) -> Mask:
+        texts = pc.binary_join_element_wise(self["kind"], self["name"], ":")
+        return numbers(pc.match_substring_regex(texts, phases.PATTERNS[phase]), False)
+
+    def is_garbage_collection(self) -> Mask:
+        return self.is_in("name", names.GARBAGE_COLLECTION, "Python GC")
 
     def is_wait_for_data(self) -> Mask:
         """If it is on the thread that steps. Another loads ahead, and keeps nobody waiting."""

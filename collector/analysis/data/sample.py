@@ -12,7 +12,17 @@ from collector.vocabulary.kinds import NONE
 
 MAX_SPANS = 1_000_000
 MAX_RANKS = 16
-_COLUMNS = ("id", "parent", "step", "thread", "device", "duration_ns", "self_ns")
+_COLUMNS = (
+    "id",
+    "parent",
+    "step",
+    "thread",
+    "device",
+    "duration_ns",
+    "self_ns",
+    "site",
+    "start_ns",
+)
 
 
 @attrs.frozen
@@ -28,11 +38,11 @@ class Sample:
 def take_sample(dataset: Dataset, steps: NDArray[np.int64], all_steps: int, most: int) -> Sample:
     """Up to `most` of `steps`, evenly spread. With no steps, the run's first spans."""
     every_rank = np.unique([client.rank for client in dataset.clients])
-    ranks = _spread(every_rank, MAX_RANKS)
+    ranks = spread(every_rank, MAX_RANKS)
     stored = sum(client.spans_stored for client in dataset.clients if client.rank in ranks)
     folded = sum(each.spans for folder in dataset.folders for each in folder.histories)
     stored -= folded * len(ranks) // max(len(every_rank), 1)
-    chosen = _spread(steps, min(most, max(1, MAX_SPANS * all_steps // max(stored, 1))))
+    chosen = spread(steps, min(most, max(1, MAX_SPANS * all_steps // max(stored, 1))))
     dataset = dataset.narrowed(ranks=only(ranks), steps=only(chosen) or dataset.selection.steps)
     chunks, room = [], 2 * MAX_SPANS if len(chosen) else MAX_SPANS
     for chunk in dataset.spans(_COLUMNS):
@@ -40,7 +50,7 @@ def take_sample(dataset: Dataset, steps: NDArray[np.int64], all_steps: int, most
         if (room := room - len(chunk["id"])) < 0:
             break
     spans = joined(chunks, ["label", "client", "rank", *_COLUMNS])
-    spans["up"] = _parent_rows(spans)
+    spans["up"] = parent_rows(spans)
     _put_under_steps(spans, dataset.labels.is_kind("step")[spans["label"]])
     is_whole = room >= 0 and (len(chosen), len(ranks)) == (len(steps), len(every_rank))
     return Sample(spans, chosen, len(np.unique(spans["rank"])), is_whole)
@@ -56,13 +66,15 @@ def nearest_above(up: NDArray[np.int64], is_wanted: Mask) -> NDArray[np.int64]:
     return np.where(is_wanted[found], found, NONE)
 
 
-def _spread(values: NDArray[Any], most: int) -> NDArray[Any]:
+def spread(values: NDArray[Any], most: int) -> NDArray[Any]:
+    """Up to `most` of them, evenly apart."""
     if len(values) <= most:
         return values
     return np.asarray(values[((np.arange(most) + 0.5) * len(values) / most).astype(int)])
 
 
-def _parent_rows(spans: Columns) -> NDArray[np.int64]:
+def parent_rows(spans: Columns) -> NDArray[np.int64]:
+    """NONE where the parent is not among them."""
     up = np.full(len(spans["id"]), NONE)
     links = {name: spans[name] for name in ("client", "id", "parent")} | {"row": np.arange(len(up))}
     for _, own in grouped(links, "client"):

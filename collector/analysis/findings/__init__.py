@@ -1,6 +1,7 @@
-"""What a reader should know first, in plain words. `docs/report.md` gives the thresholds.
+"""The answer to "why?", as data. `docs/why.md` gives the thresholds.
 
-Each file registers rules with `@rule`. A rule looks at the `Evidence`, and yields `Finding`s.
+Each file of rules registers them with `@rule`. A rule looks at the `Evidence`, and yields what it
+has found and what it could not check. `answer.py` ranks those.
 """
 
 from collector.plugins import import_all

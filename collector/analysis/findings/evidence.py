@@ -1,69 +1,85 @@
-"""What the rules look at. It is worked out once, for them and for whoever shows it."""
+"""What the rules look at. Each part is worked out once, when a rule first asks."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import functools
 
-import attrs
-import pyarrow as pa
+import numpy as np
 
-from collector.analysis.caveats import losses
-from collector.analysis.data.columns import Columns
+from collector.analysis.causes import machine
+from collector.analysis.causes.account import Account, account_of
+from collector.analysis.causes.comparison import Laps
+from collector.analysis.causes.idle import Idle, idle_of
+from collector.analysis.causes.loop import loops
+from collector.analysis.data.columns import Mask, within
 from collector.analysis.data.dataset import Dataset
-from collector.analysis.faults.reports import Report, fault_reports
-from collector.analysis.numerics.nans import FirstNan, first_nans
-from collector.analysis.tables.registry import ASSEMBLERS, side_by_side
-from collector.analysis.timing.step_time import StepTime, step_times
-from collector.analysis.timing.steps import step_lengths
-from collector.vocabulary.clients import Counts
+from collector.analysis.data.device_time import device_times
+from collector.analysis.data.sample import MAX_RANKS, spread
+from collector.analysis.timing.step_time import uses_a_device
+from collector.vocabulary.kinds import NONE
 
-Job = Callable[[Dataset], Any]
+MIN_STEPS = 8  # to tell a slow step from the usual
+LOADED_SHARE = 0.1  # from which the machine's noise could pass for a cause
 
 
-@attrs.frozen(kw_only=True)
 class Evidence:
-    """What is known of a run. A part that could not be made is empty, and is in `failures`.
+    """What is known of a run.
 
-    A rule that needs more reads it from `dataset`.
+    `dataset` is what the reader has chosen. `whole` has all steps and ranks, to hold that against.
     """
 
-    dataset: Dataset
-    ranks: int
-    spans: Counts
-    warnings: list[str]
-    failures: dict[str, Exception]
-    steps: Columns
-    memory: pa.Table
-    times: list[StepTime]
-    breakdown: pa.Table | None
-    faults: list[Report]
-    nans: list[FirstNan]
-    others: dict[str, Any]  # the results of the caller's own jobs
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
+        self.chosen = chosen = dataset.selection
+        is_whole = chosen.steps is None and chosen.ranks is None
+        self.whole = dataset if is_whole else dataset.narrowed(steps=None, ranks=None)
 
+    @functools.cached_property
+    def accounts(self) -> list[Account]:
+        """Of every loop in the run."""
+        return list(map(account_of, self.whole.once(loops)))
 
-def gather_evidence(dataset: Dataset, others: Mapping[str, Job] | None = None) -> Evidence:
-    """`others` are worked out side by side with it, and their failures are among its own."""
-    steps = dataset.once(step_lengths)
-    jobs: dict[str, Job] = {
-        "times": step_times,
-        "faults": fault_reports,
-        "nans": lambda dataset: first_nans(dataset)[0],
-    }
-    if dataset.has_device_tasks:
-        jobs["breakdown"] = ASSEMBLERS["step_breakdown"]
-    results = side_by_side(dataset, {**jobs, **(others or {})})
-    failures = {name: each for name, each in results.items() if isinstance(each, Exception)}
-    made = {name: each for name, each in results.items() if name not in failures}
-    return Evidence(
-        dataset=dataset,
-        ranks=len({client.rank for client in dataset.clients}),
-        spans=losses.counts(dataset.clients, "spans"),
-        memory=dataset.table("memory"),
-        warnings=losses.warnings(dataset),
-        failures=failures,
-        steps=steps,
-        times=made.get("times", []),
-        breakdown=made.get("breakdown"),
-        faults=made.get("faults", []),
-        nans=made.get("nans", []),
-        others={name: each for name, each in made.items() if name not in jobs},
-    )
+    def is_chosen(self, account: Account) -> Mask:
+        """For each lap."""
+        loop = account.loop
+        is_chosen: Mask = within(self.chosen.ranks, np.array([loop.rank]))
+        return is_chosen & within(self.chosen.steps, loop.steps)
+
+    def past_warm_up(self, account: Account, is_wanted: Mask) -> Laps:
+        """If nothing else is wanted, the warm-up is."""
+        is_steady = is_wanted & account.loop.is_steady
+        return Laps(account, np.flatnonzero(is_steady if is_steady.any() else is_wanted))
+
+    @functools.cached_property
+    def judged(self) -> list[Laps]:
+        """The chosen laps of each loop that has any."""
+        found = (self.past_warm_up(each, self.is_chosen(each)) for each in self.accounts)
+        return [each for each in found if len(each.rows)]
+
+    @property
+    def has_ranks(self) -> bool:
+        return len({client.rank for client in self.whole.clients}) > 1
+
+    @functools.cached_property
+    def uses_a_device(self) -> bool:
+        return uses_a_device(self.whole)
+
+    @functools.cached_property
+    def is_loaded(self) -> bool:
+        """Whether the machine took much time from some process."""
+        shares = (machine.shares_taken(each.account.loop, each.when) for each in self.judged)
+        return any(max(each.values()) >= LOADED_SHARE for each in shares)
+
+    @functools.cached_property
+    def idle(self) -> list[Idle]:
+        """For each device of the chosen ranks, or of some if they are many."""
+        found = (
+            self.idle_in(self.judged[at]) for at in spread(np.arange(len(self.judged)), MAX_RANKS)
+        )
+        return [each for own in found for each in own]
+
+    def idle_in(self, laps: Laps) -> list[Idle]:
+        loop, found = laps.account.loop, []
+        for time in self.whole.once(device_times) if self.whole.has_device_tasks else ():
+            if time.client == loop.client and (time.computing.extent or time.communicating.extent):
+                is_chosen = np.isin(time.steps, laps.steps) | (laps.steps[0] == NONE)
+                found.append(idle_of(loop, time, is_chosen))
+        return list(filter(None, found))

@@ -1,26 +1,31 @@
 """Finds the crashes, exceptions and hangs."""
 
-from collections.abc import Iterator
+import itertools
 
-from collector.analysis.faults.text import detail_lines, headline
+from collector.analysis.faults.reports import fault_reports
+from collector.analysis.faults.text import detail_lines, headline, located
 from collector.analysis.findings.evidence import Evidence
-from collector.analysis.findings.registry import (
-    ERROR,
-    WARNING,
-    Finding,
-    rule,
-    sentence,
-)
+from collector.analysis.findings.finding import FAULT, Finding, sentence
+from collector.analysis.findings.registry import Results, rule
 
-MAX_FAULTS = 5
+MAX_FAULTS, MAX_LINES = 5, 80
 
 
-@rule(order=10)
-def faults(run: Evidence) -> Iterator[Finding]:
-    for report in run.faults[:MAX_FAULTS]:
-        level = WARNING if report.get("recovered") else ERROR
-        innermost = [each["spans"][-1]["name"] for each in report.get("threads", ())]
-        evidence = f"It was in {', '.join(innermost[:3])}." if innermost else ""
-        yield Finding(level, sentence(headline(report)), evidence, "", list(detail_lines(report)))
-    if (more := len(run.faults) - MAX_FAULTS) > 0:
-        yield Finding(ERROR, f"There were {more:,} more faults.", "`collector faults` has them.")
+@rule
+def faults(run: Evidence) -> Results:
+    reports = run.dataset.once(fault_reports)
+    for report in reports[:MAX_FAULTS]:
+        yield Finding(
+            kind=FAULT,
+            text=sentence(headline(report) + located(report)),
+            where=report["where"],
+            cause=report["kind"],
+            evidence=tuple(itertools.islice(detail_lines(report), MAX_LINES)),
+            advice="See `collector faults`.",
+            steps=[] if report["step"] is None else [report["step"]],
+            ranks=[report["rank"]],
+        )
+    if (more := len(reports) - MAX_FAULTS) > 0:
+        yield Finding(
+            kind=FAULT, text=f"There were {more:,} more faults.", advice="See `collector faults`."
+        )

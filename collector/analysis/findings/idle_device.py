@@ -1,41 +1,163 @@
-"""Finds a device that is idle, or that only communicates, for much of its time."""
+"""Finds why a device is idle for much of its time."""
 
-from collections.abc import Iterator
+import attrs
+import numpy as np
 
+from collector.analysis.causes import cause
+from collector.analysis.causes.account import Spent, by_subject
+from collector.analysis.causes.cause import Cause, Doing
+from collector.analysis.causes.describe import describe, placed
+from collector.analysis.causes.idle import Idle
 from collector.analysis.findings.evidence import Evidence
-from collector.analysis.findings.registry import (
-    NOTABLE_SHARE,
-    WARNING,
-    Finding,
-    rule,
-)
-from collector.analysis.timing import step_time
-from collector.text.units import duration
+from collector.analysis.findings.finding import IDLE, caused
+from collector.analysis.findings.registry import Results, rule
+from collector.text.units import counted, duration
 
-IDLE_SHARE = 0.2
+NOTABLE_SHARE, IDLE_SHARE = 0.1, 0.2
+
+# For each part of the idle time: its name, and how "The device is idle" goes on.
+PARTS = {
+    cause.DATA: ("waiting for data", "while the host waits for data"),
+    cause.PYTHON: ("Python", "while the host is outside operators"),
+    cause.WAITING: ("a line that waits", "while the host waits"),
+    cause.DRAINED: ("a wait that drained the queue", "after a wait that drains its queue"),
+    cause.LAUNCHES: ("launches that cannot keep up", "as launches cannot keep up"),
+    cause.HOST_OPERATOR: ("a long call on the host", "while the host is in a long call"),
+    cause.COMMUNICATION: ("another rank", "while the host waits for another rank"),
+    cause.DEVICE: (
+        "a wait for another stream or device",
+        "while the host waits for something else",
+    ),
+    cause.GARBAGE: ("garbage collection", "during garbage collection"),
+    cause.COMPILATION: ("compilation", "during compilation"),
+    cause.EVALUATION: ("evaluation", "during evaluation"),
+    cause.CHECKPOINT: ("checkpoints", "while the host saves"),
+    cause.QUEUED: ("launched, and not yet started", "with its next task launched"),
+    cause.COPYING: ("copying", "while it only copies"),
+    cause.OURS: ("collector, sampling kernels", "while collector samples its kernels"),
+    cause.UNKNOWN: ("the host's work was not recorded", "for a reason that was not recorded"),
+}
+_JUDGED_ELSEWHERE = (cause.COMPILATION, cause.EVALUATION, cause.CHECKPOINT, cause.OURS)
 
 
-@rule(order=40)
-def idle_device(run: Evidence) -> Iterator[Finding]:
-    if run.breakdown is None or not len(run.breakdown):
-        return
-    us = {name: each.mean() for name, each in step_time.on_device_us(run.breakdown).items()}
-    whole = sum(us.values())
+@attrs.frozen(kw_only=True)
+class IdlePart:
+    """One part of a device's idle time, in all of `steps` steps that take `wall_ns`."""
 
-    def of_a_step(part_us: float) -> str:
-        each = "" if run.breakdown["Step"].null_count else " in a step"  # type: ignore[index]
-        return f"{duration(1000 * part_us)} of {duration(1000 * whole)}{each}"
+    rank: int
+    device: int
+    cause: str
+    text: str
+    time_ns: int
+    where: str | None  # of its dearest place
+    place: str
+    steps: int
+    wall_ns: int
 
-    if whole and us["idle"] >= IDLE_SHARE * whole:
-        evidence = f"It runs no kernel, copy or collective for {of_a_step(us['idle'])}."
-        text = f"The device is idle {us['idle'] / whole:.0%} of the time."
-        yield Finding(WARNING, text, evidence, "breakdown")
-    if whole and (alone := us["communicating"]) >= NOTABLE_SHARE * whole:
-        hidden = us["computing and communicating"] / (us["computing and communicating"] + alone)
-        yield Finding(
-            WARNING,
-            f"Communication that is not overlapped takes {alone / whole:.0%} of the time.",
-            f"The device only communicates for {of_a_step(alone)}. "
-            f"Computing hides {hidden:.0%} of its communication.",
-            "breakdown",
+
+def idle_parts(run: Evidence) -> list[IdlePart]:
+    """Those of one device add up to its idle time."""
+    return [
+        IdlePart(
+            rank=idle.loop.rank,
+            device=idle.device,
+            cause=doing.activity,
+            text=PARTS[doing.activity][0],
+            time_ns=ns,
+            where=doing.place.line and doing.place.line.where,
+            place=str(doing.place),
+            steps=idle.steps,
+            wall_ns=idle.wall_ns,
         )
+        for idle in run.idle
+        for doing, ns in by_activity(idle.parts).most_common()
+    ]
+
+
+def by_activity(parts: Spent) -> Spent:
+    """Each under its dearest place. Time with no place leads only if it is most of that."""
+    leaders: dict[str, Doing] = {}
+    found = Spent()
+    weighted = sorted(
+        by_subject(parts).items(), key=lambda each: -each[1] * (2 if each[0].place else 1)
+    )
+    for doing, ns in weighted:
+        found[leaders.setdefault(doing.activity, doing)] += ns
+    return found
+
+
+@rule
+def idle_device(run: Evidence) -> Results:
+    if not run.idle:
+        return
+    # A process's second device may be idle by design, so each is judged by its busiest.
+    busiest = {n.loop: n for n in sorted(run.idle, key=lambda each: -each.idle_ns / each.wall_ns)}
+    devices = list(busiest.values())
+    shares = [
+        {d.activity: ns / n.wall_ns for d, ns in by_activity(n.parts).items()} for n in devices
+    ]
+    mean = {name: float(np.mean([each.get(name, 0) for each in shares])) for name in PARTS}
+    judged = {name: share for name, share in mean.items() if name not in _JUDGED_ELSEWHERE}
+    notable = [name for name, share in judged.items() if share >= NOTABLE_SHARE]
+    if not notable and sum(judged.values()) >= IDLE_SHARE:
+        notable = [max(judged, key=judged.__getitem__)]
+    for name in notable:
+        idle = devices[int(np.argmax([each.get(name, 0) for each in shares]))]
+        step_ns = float(np.mean([each.wall_ns / each.steps for each in devices]))
+        of = "each step" if idle.loop.has_steps else "the time"
+        headline = f"The device is idle for {mean[name]:.0%} of {of} {PARTS[name][1]}: "
+        headline += f"{duration(mean[name] * step_ns)} of {duration(step_ns)}."
+        laps = next(each for each in run.judged if each.account.loop is idle.loop)
+        count = max(len(laps.rows), idle.all_steps)
+        evidence = f"It is idle {sum(mean.values()):.0%} in all"
+        evidence += f", as the mean of {len(devices)} ranks' devices." if len(devices) > 1 else "."
+        if idle.steps < count:
+            evidence += (
+                f" That is from {counted(idle.steps, 'step')}; the price is for all {count:,}."
+            )
+        yield caused(
+            IDLE, headline, idle_cause(idle, name), evidence, cost_ns=mean[name] * step_ns * count
+        )
+
+
+def idle_cause(idle: Idle, activity: str) -> Cause:
+    [doing] = [each for each in by_activity(idle.parts) if each.activity == activity]
+    own = Spent({each: ns for each, ns in idle.parts.items() if each.activity == activity})
+    placed_ns = sum(ns for each, ns in own.items() if each.subject == doing.subject)
+    share: tuple[str, ...] = (
+        (f"That place has {placed_ns / own.total():.0%} of it.",)
+        if doing.place and placed_ns < own.total()
+        else ()
+    )
+    if activity in (cause.DATA, cause.GARBAGE, cause.WAITING, cause.PYTHON):
+        found = describe(idle.loop, doing, idle.times[doing])
+        text = found.text if found.doing.place or activity != cause.PYTHON else ""
+        if activity == cause.PYTHON and not len(idle.loop.looks["stack"]) and doing.place:
+            text = placed("The largest part is", doing.place)
+        return attrs.evolve(found, text=text, evidence=found.evidence + share)
+    place = doing.place
+    call = f" ({place.span})" if place.span and place.line else ""
+    if activity == cause.DRAINED:
+        later = [n for n, _ in by_activity(idle.after_drains).most_common(1)]
+        share += tuple(
+            placed(f"Then the device waits through {PARTS[n.activity][0]}", n.place) for n in later
+        )
+        advice = "Read results less often, or a step late, and copy with non_blocking=True."
+        return Cause(doing, placed(f"The host waits for a result{call}", place), advice, share)
+    if activity == cause.LAUNCHES:
+        text = f"A step has {idle.tasks // idle.steps:,} tasks"
+        text += f", whose median takes {duration(idle.task_ns)}"
+        text = placed(f"{text}, and most gaps are", place) if place else f"{text}."
+        return Cause(doing, text, "Use larger batches, torch.compile or CUDA graphs.")
+    if activity == cause.HOST_OPERATOR:
+        advice = "Run it on the device, or out of the step."
+        return Cause(doing, placed(f"The largest part is{call}", place), advice, share)
+    return Cause(doing, "", _ADVICE.get(activity, "See these steps in `collector report`."))
+
+
+_ADVICE = {
+    cause.COMMUNICATION: "Look at what the other ranks do meanwhile.",
+    cause.COPYING: "Pin the memory, and copy with non_blocking=True on another stream.",
+    cause.QUEUED: "Look for waits between streams. If the gaps are many and short, fuse kernels.",
+    cause.UNKNOWN: "Record the host's operators and launches too.",
+}

@@ -1,28 +1,60 @@
-"""Finds what is wrong with the recording itself: an empty run, lost data, a part that failed."""
+"""Finds lost data, and says what cannot be told of a run for lack of it."""
 
-from collections.abc import Iterator
-
-from collector.analysis.findings.evidence import Evidence
-from collector.analysis.findings.registry import (
-    NOTE,
-    WARNING,
-    Finding,
-    rule,
-    sentence,
-)
+from collector.analysis.causes import machine
+from collector.analysis.causes.arrivals import collectives
+from collector.analysis.caveats import losses
+from collector.analysis.findings.evidence import MIN_STEPS, Evidence
+from collector.analysis.findings.finding import LOSS, Finding, sentence
+from collector.analysis.findings.registry import Results, rule
+from collector.text.units import counted
 from collector.vocabulary.warnings import Loss
 
 
-@rule(order=30)
-def state_of_the_run(run: Evidence) -> Iterator[Finding]:
-    if not run.spans.stored:
-        evidence = "Nothing that it recorded passed the capture options."
-        usual = "The job must import torch, or mark its work with collector.span."
-        yield Finding(WARNING, "The run is empty.", evidence if run.spans.filtered else usual)
-    for text in run.warnings:
+@rule
+def lost_data(run: Evidence) -> Results:
+    for text in run.dataset.once(losses.warnings):
         if isinstance(text, Loss):
-            yield Finding(WARNING, "Data was lost.", sentence(text))
-        else:
-            yield Finding(NOTE, sentence(text), "")
-    for name, error in run.failures.items():
-        yield Finding(WARNING, f"The part {name!r} could not be made.", f"{error!r:.300}")
+            advice = "Mind that every figure lacks it."
+            yield Finding(kind=LOSS, text=f"Data was lost. {sentence(text)}", advice=advice)
+
+
+@rule
+def what_is_missing(run: Evidence) -> Results:
+    whole = run.whole
+    if any("live" in folder.part_states for folder in whole.folders):
+        yield "What comes next: the run is still being recorded."
+    if any(folder.histories for folder in whole.folders):
+        yield "The steps that --keep-last has folded."
+    if not run.judged:
+        yield f"Time: {_why_empty(run)}"
+        return
+    loops = [each.account.loop for each in run.judged]
+    is_a_trace = all(client.imported for client in whole.clients)
+    count = max(int(each.loop.is_steady.sum()) for each in run.accounts)
+    if not loops[0].has_steps:
+        how = "Call the profiler's step()." if is_a_trace else "Mark them with collector.step()."
+        yield f"Slow steps and slow ranks: the run has no steps. {how}"
+    elif count < MIN_STEPS:
+        has = f"the run is too short, with {counted(count, 'step')} after its warm-up"
+        yield f"Slow steps and a slowdown: {has}. Record {MIN_STEPS} or more."
+    is_old = not all(folder.has_checksums for folder in whole.folders)
+    if not any(len(each.looks["stack"]) or each.places.catalog.has_lines for each in loops):
+        why = "the first release did not record them" if is_old else "this run has none"
+        how = "Trace with with_stack=True." if is_a_trace else "Record with `collector run`."
+        yield f"Lines of Python: {why}. {how}"
+    if not any(map(machine.is_sampled, loops)):
+        yield "The machine: only a service on the job's own host samples it, from this release on."
+    if run.uses_a_device and not run.idle:
+        yield "The device: no kernels of these steps were collected. Record them with --steps."
+    if not run.has_ranks and len(whole.once(collectives)["id"]):
+        yield "Slow ranks: this is one rank of several. Give the others' traces or runs too."
+
+
+def _why_empty(run: Evidence) -> str:
+    if run.accounts or run.chosen.since_ns is not None or run.chosen.until_ns is not None:
+        return (
+            "nothing of the run lies within what was chosen. Widen --steps, --ranks or the times."
+        )
+    if losses.counts(run.whole.clients, "spans").filtered:
+        return "the run is empty, as nothing passed the capture options. Widen them."
+    return "the run is empty. Record a Python job with `collector run`, or use collector.span."

@@ -1,7 +1,6 @@
 """Divides the time of each process's loop into phases, from its spans."""
 
 import collections
-import re
 from typing import NamedTuple
 
 import numpy as np
@@ -11,29 +10,10 @@ from collector.analysis.data.dataset import Dataset
 from collector.analysis.data.intervals import Times, Union
 from collector.analysis.data.labels import Labels
 from collector.analysis.data.processes import MAIN, Process, processes
-from collector.vocabulary import names
 from collector.vocabulary.kinds import NONE
+from collector.vocabulary.phases import PATTERNS
 
-PHASES = (
-    "data",
-    "forward",
-    "backward",
-    "optimizer",
-    "evaluation",
-    "checkpoint",
-    "compilation",
-    "other",
-)
-# Where several apply at once, the first takes the time.
-_BY_PRECEDENCE = (
-    "compilation",
-    "checkpoint",
-    "evaluation",
-    "data",
-    "backward",
-    "forward",
-    "optimizer",
-)
+_BY_PRECEDENCE = tuple(PATTERNS)
 _OPERATORS = len(_BY_PRECEDENCE)  # any others, which are in a phase only by where they lie
 
 
@@ -81,21 +61,8 @@ def _phase_times(dataset: Dataset) -> list[PhaseTime]:
 
 
 def _phase_of_each(labels: Labels) -> np.ndarray:
-    """Each label's place in _BY_PRECEDENCE. A range that is named as a phase is that phase."""
-
-    def named(name: str) -> np.ndarray:
-        return labels.is_kind("range") & labels.matching(rf"(?i)^\W*{re.escape(name)}\W*$")
-
-    tests = {
-        "compilation": labels.is_compilation(),
-        "checkpoint": named(names.CHECKPOINT),
-        "evaluation": named(names.EVALUATION),
-        "data": labels.is_wait_for_data() | named("data"),
-        "backward": named(names.BACKWARD) | labels.matching("^autograd::engine::"),
-        "forward": labels.is_kind("module") | named("forward") | named(names.GENERATE),
-        "optimizer": labels.matching(r"^Optimizer\.\w+#") | named("optimizer"),
-    }
-    conditions = [*(tests[name] for name in _BY_PRECEDENCE), labels.is_kind("op")]
+    """Each label's place in _BY_PRECEDENCE."""
+    conditions = [*map(labels.is_in_phase, _BY_PRECEDENCE), labels.is_kind("op")]
     return np.select(conditions, range(len(conditions)), NONE)
 
 

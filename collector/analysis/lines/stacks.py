@@ -22,6 +22,7 @@ _HELPERS = re.compile(
 )
 _MOST_FRAMES = 256
 _CALLS_A_MODULE = re.compile(r"(^|/)torch/nn/modules/module\.py$|/structure/module_spans\.py$")
+_TORCH = re.compile(r"(^|/)torch/|/torchinductor_|^<eval_with_key>|/collector/frameworks/")
 _SAMPLES_KERNELS = "/collector/frameworks/pytorch/device/"
 # Frames in which a thread waits for work that it has given to others, or for something to do.
 _WAITS_FOR_OTHERS = re.compile(
@@ -58,6 +59,12 @@ class Stack(NamedTuple):
     samples_kernels: bool = False  # the collector is at work in it
     modules: tuple[Module, ...] = ()  # the outermost first
     calls_model: Line | None = None  # the user's own line that calls the outermost module
+    passes_torch: bool = False  # between `own_line` and its innermost frame
+
+    @property
+    def is_in_torch(self) -> bool:
+        """Whether torch, or the collector's hooks in it, were called after the job's line."""
+        return self.passes_torch and self.innermost != self.line
 
     @property
     def waits_for_others(self) -> bool:
@@ -93,6 +100,9 @@ class Catalog:
 
     def stack(self, number: int | None) -> Stack:
         return self._stacks.get(number) or Stack()
+
+    def caller(self, number: int) -> int | None:
+        return self._callers.get(number)
 
     def frames(self, number: int | None) -> list[Line]:
         """All of a stack's, the innermost first."""
@@ -143,6 +153,7 @@ class Catalog:
             innermost=line,
             imports=file.startswith("<frozen importlib"),
             samples_kernels=_SAMPLES_KERNELS in file,
+            passes_torch=not is_the_jobs and bool(_TORCH.search(file)),
         )
 
 
@@ -160,6 +171,7 @@ def _called(caller: Stack, frame: Stack) -> Stack:
         frame.samples_kernels or caller.samples_kernels,
         (*caller.modules[-255:], *frame.modules),
         caller.calls_model or (caller.own_line if calls_a_module else None),
+        frame.passes_torch or (caller.passes_torch and not frame.own_line),
     )
 
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 MIN_POINTS, MIN_RISES = 8, 5
 LEAST_STRETCH = 0.1  # of the run
 SLOWING = 0.7  # its later rate must be this much of its earlier one
+SETTLED = 0.9  # or else its last quarter's this much of the one before
 
 
 def steady_rise(sizes: NDArray[Any]) -> tuple[int, int] | None:
@@ -30,9 +31,14 @@ def steady_rise(sizes: NDArray[Any]) -> tuple[int, int] | None:
     first, middle, last = rises[0], rises[len(rises) // 2], rises[-1]
     if len(sizes) - 1 - last > max(1.5 * np.diff(rises).max(), 0.02 * len(sizes)):
         return None  # it has levelled off
-    early = (floor[middle] - floor[first]) / (middle - first)
-    late = (floor[last] - floor[middle]) / (last - middle)
-    return (int(first), int(last)) if late >= SLOWING * early else None
+
+    def rate(start: int, end: int) -> float:
+        return float(floor[end] - floor[start]) / max(end - start, 1)
+
+    if rate(middle, last) >= SLOWING * rate(first, middle):
+        return int(first), int(last)
+    later = rises[3 * len(rises) // 4]
+    return (int(middle), int(last)) if rate(later, last) >= SETTLED * rate(middle, later) else None
 
 
 def floor_of(sizes: NDArray[Any]) -> NDArray[Any]:

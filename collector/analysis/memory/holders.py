@@ -56,7 +56,10 @@ def place_fields(catalog: Catalog, line: Line | None, called_from: Line | None) 
     return {
         "where": line and line.where,
         "function": line and line.function,
-        "text": line and catalog.statement(line),
+        "text": line
+        and (
+            f"(somewhere in {line.function})" if catalog.is_by_function else catalog.statement(line)
+        ),
         "called_from": called_from and called_from.where,
     }
 
@@ -74,7 +77,8 @@ def holders(process: ProcessMemory, moment: Row) -> list[Holder]:
     for row in rows:
         maker = maker_of(process.catalog, row["site"], row["owner"])
         # With no line, as in most traces, the operator is all that tells blocks apart.
-        operator = None if maker.line else row.get("operator")
+        is_exact = maker.line and not process.catalog.is_by_function
+        operator = None if is_exact else row.get("operator")
         groups[maker, row["category"], operator].append(row)
     found = []
     for (maker, category, _), own in groups.items():

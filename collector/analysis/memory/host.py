@@ -3,6 +3,7 @@
 import attrs
 import numpy as np
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from collector.analysis.data.columns import Columns, numbers, pick
 from collector.analysis.memory.growth import rising_floors
@@ -11,6 +12,9 @@ from collector.analysis.memory.records import ProcessMemory
 from collector.vocabulary.allocations import SAMPLE, STEP_END
 from collector.vocabulary.kinds import NONE
 
+Sizes = NDArray[np.int64]
+
+UNTOUCHED_BYTES = 64 << 20
 NEAR_NS = 10**9  # a process with no sample this near to a moment was not there
 
 
@@ -37,7 +41,7 @@ class Share:
 
 
 def untracked_series(process: ProcessMemory) -> Columns:
-    """At each sample. A size is below zero where tensors have pages that were never touched."""
+    """At each sample."""
     rooms = process.rows("memory_room", NONE).sort_by("time_ns")
     series = {name: numbers(rooms[name]) for name in ("time_ns", "step")}
     series["size_bytes"] = numbers(rooms["used_bytes"])
@@ -45,8 +49,23 @@ def untracked_series(process: ProcessMemory) -> Columns:
         return series
     times = numbers(samples["time_ns"])
     at = np.minimum(np.searchsorted(times, series["time_ns"]), len(times) - 1)
-    series["size_bytes"] = series["size_bytes"] - numbers(samples["live_bytes"])[at]
-    return pick(series, times[at] == series["time_ns"])
+    is_paired = times[at] == series["time_ns"]
+    series, live = pick(series, is_paired), numbers(samples["live_bytes"])[at][is_paired]
+    return series | {"size_bytes": _besides_tensors(series["size_bytes"], live)}
+
+
+def _besides_tensors(used: Sizes, live: Sizes) -> Sizes:
+    """A new tensor whose pages are untouched makes the rest seem to fall, and to rise as it fills.
+
+    So while such a tensor lasts, the rest counts as no less than it was just before.
+    """
+    rest = used - live
+    is_untouched = (np.diff(rest) <= -UNTOUCHED_BYTES) & (np.diff(used) > -UNTOUCHED_BYTES // 4)
+    found = rest.copy()
+    for at in np.flatnonzero(is_untouched)[:100].tolist():
+        lasts = np.logical_and.accumulate(live[at + 1 :] >= (live[at] + live[at + 1]) // 2)
+        found[at + 1 :][lasts] = np.maximum(found[at + 1 :][lasts], found[at])
+    return found
 
 
 def untracked_at(process: ProcessMemory, time_ns: int) -> int | None:

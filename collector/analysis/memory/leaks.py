@@ -15,7 +15,9 @@ from collector.analysis.memory import growth
 from collector.analysis.memory.holders import Maker, maker_of, place_fields, process_fields
 from collector.analysis.memory.records import ProcessMemory, last_row, process_memories
 from collector.vocabulary.allocations import (
+    ACTIVATIONS,
     ADDRESS_SPACE,
+    BATCHES,
     CATEGORIES,
     PARAMETERS,
     SAMPLE,
@@ -112,7 +114,9 @@ def _leaks_on(process: ProcessMemory, device: int, moments: pa.Table) -> Iterato
             continue
         # A job that marks its steps may number them as it likes.
         span = int(steps[last] - steps[first]) if steps[last] > steps[first] else last - first
-        largest = max(series, key=lambda each: each.rows["size_bytes"][-1])
+        largest = max(series, key=lambda each: each.gain(first, last))
+        if not count and not _may_pile_up(largest.category, moments, first, last):
+            continue
         modules = {each.maker.module for each in series if each.rows["blocks"][-1]}
         call = process.catalog.site(largest.site).stack.calls_model
         yield Leak(
@@ -131,6 +135,13 @@ def _leaks_on(process: ProcessMemory, device: int, moments: pa.Table) -> Iterato
         )
 
 
+def _may_pile_up(category: str, moments: pa.Table, first: int, last: int) -> bool:
+    """For tensors that only get larger. `torch.cat` leaks so, and a longer sequence does not."""
+    batches = numbers(moments["batch_bytes"], 0)
+    early, late = np.array_split(batches[first : last + 1], 2)
+    return category not in (ACTIVATIONS, BATCHES) and late.mean() <= 1.1 * early.mean()
+
+
 @attrs.frozen
 class _Series:
     """One holder's rows of `memory_totals`. `at` is the first moment that each holds for."""
@@ -143,6 +154,12 @@ class _Series:
     def at_moments(self, name: str, count: int) -> Any:
         latest = np.searchsorted(self.rows["at"], np.arange(count), "right")
         return np.append(0, self.rows[name])[latest]
+
+    def gain(self, first: int, last: int) -> int:
+        costs = self.at_moments("size_bytes", last + 1) + TENSOR_BYTES * self.at_moments(
+            "blocks", last + 1
+        )
+        return int(costs[last] - costs[first])
 
 
 def _by_line(
@@ -188,6 +205,7 @@ def _with_its_end(
     seconds, step = room["room_bytes"] / rate, None
     if leak.bytes_per_step:
         step = (room["step"] or 0) + int(seconds * leak.bytes_per_second / leak.bytes_per_step)
+        step = max(step, (process.last(device, STEP_END) or {"step": -1})["step"] + 1)
     limit = {"limit": room["limit"], "limit_bytes": room["limit_bytes"]}
     return attrs.evolve(leak, **limit, seconds_left=round(seconds, 1), runs_out_in_step=step)
 

@@ -27,9 +27,7 @@ def memory_lines(view: MemoryView, width: int) -> Iterator[str]:
     has_ranks = len({each.rank for each in view.pools}) > 1
     for leaks in by_pool(view.leaks)[:3]:
         fields: list[words.Fields] = list(map(attrs.asdict, leaks))
-        yield from wrapped(
-            *words.leak_sentences(fields, is_named=has_ranks), words.leak_remedy(fields)
-        )
+        yield from wrapped(*words.leak_sentences(fields, is_named=has_ranks), words.LEAK_REMEDY)
         yield from _leak_table(leaks, width) if len(leaks) > 1 else ()
         yield ""
     # Of each kind of memory, the fullest pool is shown whole.
@@ -68,7 +66,15 @@ def memory_lines(view: MemoryView, width: int) -> Iterator[str]:
         yield ""
     if len(view.processes) > 1:
         yield from wrapped(words.shares_sentence(list(map(attrs.asdict, view.processes))))
-    if view.is_searched and not view.leaks:
+    for pool in (each for each in view.pools if each not in whole):
+        if (growth := pool.untracked_growth) and growth.is_steady:
+            yield from wrapped(words.growth_sentence(attrs.asdict(growth), attrs.asdict(pool)))
+    for gain in view.gains:
+        grew = (
+            f"Tensors grew by {size(gain['size_bytes'])} after start-up, though not as a leak does,"
+        )
+        yield from wrapped(f"{grew} at {words.at_line(gain)}")
+    if view.is_searched and not view.leaks and not view.gains:
         yield "No leak of tensors was found."
     yield from wrapped(*(f"Not checked: {each[0].lower()}{each[1:]}" for each in view.not_checked))
 

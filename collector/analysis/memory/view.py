@@ -25,6 +25,7 @@ from collector.vocabulary.names import HOOK
 
 At = str | int  # PEAK, END or a step
 
+LEAST_GAIN_BYTES = 16 << 20
 WHY_INEXACT = {
     "late": "tracking began after the job had",
     "paused": "tracking was off for a part of the job",
@@ -76,6 +77,7 @@ class MemoryView:
     pools: list[Pool]
     holders: list[Holder]
     leaks: list[Leak]
+    gains: list[Row]  # lines that have grown much, and not steadily
     processes: list[host.Share]
     totals: list[Total]
     is_searched: bool  # for leaks, in some process
@@ -102,6 +104,7 @@ def memory_view(dataset: Dataset, at: At) -> MemoryView:
         pools=pools,
         holders=sorted(held, key=lambda each: -each.size_bytes),
         leaks=dataset.once(leaks),
+        gains=[] if dataset.once(leaks) else _gains(dataset),
         processes=host.shares_at(processes, pools[0].time_ns) if pools else [],
         totals=sorted(
             (n for each in processes for n in _totals(each)), key=lambda n: -n.peak_bytes
@@ -173,6 +176,25 @@ def _totals(process: ProcessMemory) -> Iterator[Total]:
             )
 
 
+def _gains(dataset: Dataset) -> list[Row]:
+    """From the end of the second step that was searched to that of the last."""
+    found, names = [], ("where", "text", "called_from")
+    for process in dataset.once(process_memories):
+        for device in process.devices:
+            moments = searched_moments(dataset, process, device)
+            if len(moments) >= growth.MIN_POINTS and moments["kind"][0].as_py() == STEP_END:
+                ends = moments.take([1, len(moments) - 1]).to_pylist()
+                before, after = (sizes_by(holders(process, each), *names) for each in ends)
+                found += [
+                    dict(zip(names, key, strict=True))
+                    | process_fields(process)
+                    | {"size_bytes": size}
+                    for key, size in (after - before).items()
+                    if size >= max(LEAST_GAIN_BYTES, after.total() / 10)
+                ]
+    return sorted(found, key=lambda each: -each["size_bytes"])[:3]
+
+
 def _is_searched(dataset: Dataset, process: ProcessMemory) -> bool:
     return len(searched_moments(dataset, process, NONE)) >= growth.MIN_POINTS
 
@@ -181,7 +203,9 @@ def not_checked(dataset: Dataset) -> Iterator[str]:
     """What cannot be told of this run's memory, each with how it could be."""
     processes = [each for each in dataset.once(process_memories) if not each.role]
     tracked = [each for each in processes if each.devices]
-    if not tracked:
+    if not processes and dataset.selection.ranks is not None:
+        yield "Memory: the run has none of these ranks."
+    elif not tracked:
         yield f"What holds memory, and leaks: {_why_untracked(dataset, processes)}"
     for process in tracked:
         if process.gap is not None:
@@ -193,6 +217,8 @@ def not_checked(dataset: Dataset) -> Iterator[str]:
             _is_searched(dataset, n) for n in tracked
         ):
             yield f"Leaks: that takes {growth.MIN_POINTS} steps, or 2 s of a job without steps."
+        if process.catalog.is_by_function:
+            yield "The line that made a tensor: a trace has only one line for each function."
         if {*process.sampled_devices()} - {*process.devices, NONE}:
             yield "What holds a device's memory: only CUDA's caching allocator is tracked."
     if tracked and dataset.selection != Selection(ranks=dataset.selection.ranks):

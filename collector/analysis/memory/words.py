@@ -6,7 +6,6 @@ from typing import Any
 
 from collector.text.units import counted, duration, size
 from collector.vocabulary.allocations import (
-    ACTIVATIONS,
     ADDRESS_SPACE,
     CGROUP,
     DEVICE,
@@ -18,6 +17,10 @@ from collector.vocabulary.allocations import (
 Fields = Mapping[str, Any]
 
 UNTRACKED = "Python objects, numpy, libraries, and what malloc keeps"
+LEAK_REMEDY = (
+    "Look for the list or cache that keeps these tensors, or a result whose graph holds them. "
+    "Keep a number instead, as .item() gives."
+)
 NO_LINE = "(no line)"
 _LIMITS = {
     MACHINE: "the machine's memory of {}",
@@ -84,15 +87,6 @@ def leak_sentences(leaks: list[Fields], *, is_named: bool) -> list[str]:
     return found
 
 
-def leak_remedy(leaks: list[Fields]) -> str:
-    if any(each["category"] == ACTIVATIONS for each in leaks):
-        return (
-            "Something keeps a result, or a tensor whose graph holds these. Keep its .item() or "
-            ".detach() instead, or evaluate under torch.no_grad()."
-        )
-    return "Look for the list, dictionary or cache that keeps them."
-
-
 def long_duration(seconds: float) -> str:
     for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
         if seconds >= 2 * length:
@@ -100,9 +94,10 @@ def long_duration(seconds: float) -> str:
     return duration(seconds * 1e9)
 
 
-def growth_sentence(growth: Fields) -> str:
+def growth_sentence(growth: Fields, process: Fields | None = None) -> str:
     verb = "grew" if growth["size_bytes"] >= 0 else "shrank"
-    text = f"What is not tracked {verb} by {size(abs(growth['size_bytes']))}"
+    whose = f" in {who(process)}" if process else ""
+    text = f"What is not tracked{whose} {verb} by {size(abs(growth['size_bytes']))}"
     text += f" in {duration(growth['duration_ns'])} after start-up"
     if not growth["is_steady"]:
         return f"{text}."
@@ -135,6 +130,8 @@ def autopsy_lines(autopsy: Fields, *, is_brief: bool) -> Iterator[str]:
             text += f" The device had {size(request['free_bytes'])} free."
         yield text
     when = "then" if autopsy["moment"] in (FAILURE, END) else "when last seen"
+    if not autopsy["is_exact"] and not request and autopsy["step"] is not None:
+        when = f"when last tracked, in step {autopsy['step']},"
     text = f"Tensors {when} held {size(autopsy['live_bytes'])} {place}"
     if autopsy["reserved_bytes"] is not None:
         text += f", of {size(autopsy['reserved_bytes'])} reserved"

@@ -9,6 +9,8 @@ import pyarrow as pa
 from collector.analysis.data.cells import INTEGER, REAL, TEXT, from_rows
 from collector.analysis.data.dataset import Dataset
 from collector.analysis.data.sums import sums
+from collector.analysis.hardware.peaks import peak_of
+from collector.analysis.hardware.rates import arithmetic, rate_cells
 from collector.analysis.lines.stacks import Module, Site, catalogs
 from collector.analysis.tables.registry import Inputs, Needs, assembler
 from collector.formats.kineto import class_in
@@ -21,7 +23,7 @@ _COLUMNS = {"Module": TEXT, "Class": TEXT, "Count": INTEGER}
 _COLUMNS |= dict.fromkeys(["Forward(us)", "Backward(us)", "Self Time(us)"], REAL)
 _COLUMNS |= dict.fromkeys(["Device Forward(us)", "Device Backward(us)"], REAL)
 _COLUMNS |= dict.fromkeys(["Class Forward(us)", "Class Backward(us)", "Class Self Time(us)"], REAL)
-_COLUMNS |= {"Rank": INTEGER}
+_COLUMNS |= {"FLOPs": REAL, "TFLOP/s": REAL, "Utilisation(%)": REAL, "Rank": INTEGER}
 
 
 @attrs.define
@@ -48,6 +50,7 @@ def modules(data: Inputs) -> pa.Table:
         whole.forward += 0 if time.is_in_its_class else time.forward
         whole.backward += 0 if time.is_in_its_class else time.backward
         whole.own += time.own
+    work = data.once(arithmetic).by(lambda calls: [(calls.rank, each) for each in calls.modules])
     rows = []
     for (rank, module), time in sorted(
         times.items(), key=lambda n: (-n[1].own_on_device, -n[1].own)
@@ -62,7 +65,8 @@ def modules(data: Inputs) -> pa.Table:
         device = time.on_device if is_known and data.has_device_tasks else (None, None)
         of_class = (whole.forward, whole.backward if is_known else None, whole.own)
         figures = (None if ns is None else ns / 1000 for ns in (*host, *device, *of_class))
-        rows.append((*module, time.calls, *figures, rank))
+        rates = rate_cells(work.get((rank, module)), data.once(peak_of))
+        rows.append((*module, time.calls, *figures, *rates, rank))
     return from_rows(_COLUMNS, rows)
 
 

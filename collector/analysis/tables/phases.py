@@ -5,8 +5,9 @@ import collections
 import pyarrow as pa
 
 from collector.analysis.data.cells import INTEGER, REAL, TEXT, from_rows, microseconds
-from collector.analysis.lines.phase_time import PHASES, phase_times
+from collector.analysis.lines.phase_time import phase_times
 from collector.analysis.tables.registry import Inputs, Needs, assembler
+from collector.vocabulary.phases import PHASES
 
 _COLUMNS = {
     "Phase": TEXT,

@@ -111,33 +111,29 @@ def on_device_us(breakdown: pa.Table) -> dict[str, np.ndarray]:
     }
 
 
-def work_by_rank(times: list[StepTime], breakdown: pa.Table | None) -> dict[int, float]:
-    """The median step outside communication. Ranks that wait for each other take equally long."""
-    samples: dict[int, list[float]] = {}
-    if breakdown is not None:
-        for row in breakdown.to_pylist():
-            own_us = row["Step Time(us)"] - row["Communication Not Overlapped(us)"]
-            samples.setdefault(row["Rank"], []).append(1000 * own_us)
-    else:
-        for each in times:
-            own = each.durations_ns - each.spent_ns[COMMUNICATION]
-            samples.setdefault(each.rank, []).extend(own.tolist())
-    return {rank: float(np.median(each)) for rank, each in samples.items()}
+def uses_a_device(dataset: Dataset) -> bool:
+    facts = dataset.table("facts")["name"].to_pylist()
+    return dataset.has_device_tasks or names.ACCELERATOR in facts
+
+
+def is_wait_for_device(dataset: Dataset) -> np.ndarray:
+    """For each label."""
+    waits = r"^(cuda|cu|hip|aclrt)\w*Synchronize|^(cuda|hip|aclrt)Memcpy(WithStream)?$"
+    if uses_a_device(dataset):
+        waits += "|^aten::(_local_scalar_dense|nonzero)$"  # they wait for a result
+    return dataset.labels.matching(waits) | dataset.labels.is_in("name", names.FULL_QUEUE)
 
 
 def _activities(dataset: Dataset) -> np.ndarray:
     """Each label's place in ACTIVITIES."""
     labels = dataset.labels
-    waits = r"^(cuda|cu|hip|aclrt)\w*Synchronize|^(cuda|hip|aclrt)Memcpy(WithStream)?$"
-    if dataset.has_device_tasks or names.ACCELERATOR in dataset.table("facts")["name"].to_pylist():
-        waits += "|^aten::(_local_scalar_dense|nonzero)$"  # they wait for a result
     tests = {
         COMPILATION: labels.is_compilation(),
-        GARBAGE: labels.is_in("name", names.GARBAGE_COLLECTION, "Python GC"),
+        GARBAGE: labels.is_garbage_collection(),
         DATA: labels.is_wait_for_data(),
         OWN_WAIT: labels.is_in("name", names.OWN_WAIT),
         SAMPLING: labels.is_in("name", names.OWN_SAMPLING),
-        DEVICE: labels.matching(waits) | labels.is_in("name", names.FULL_QUEUE),
+        DEVICE: is_wait_for_device(dataset),
         _BLOCKED: labels.matching("^_?c10d"),
         OPERATORS: labels.is_kind("op", "api"),
         COMMUNICATION: labels.is_kind("communication"),

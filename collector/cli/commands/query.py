@@ -22,9 +22,14 @@ if TYPE_CHECKING:
 @click.argument("sql")
 @options.sources
 @options.narrowing
+@options.peak_tflops
 @options.output_format
 def query(
-    sql: str, sources: tuple[Path, ...], narrowing: dict[str, Any], output_format: str
+    sql: str,
+    sources: tuple[Path, ...],
+    narrowing: dict[str, Any],
+    peak_tflops: float | None,
+    output_format: str,
 ) -> None:
     """Run SQL (DuckDB's) over the view `spans` and every table.
 
@@ -32,7 +37,7 @@ def query(
     Example:
       collector query "SELECT name, count(*) FROM spans GROUP BY name" runs/first
     """
-    with open_sources(sources, narrowing) as dataset:
+    with open_sources(sources, narrowing, peak_tflops=peak_tflops) as dataset:
         from collector.analysis import sql as engine
         from collector.analysis.caveats import losses
 

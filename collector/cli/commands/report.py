@@ -19,9 +19,14 @@ from collector.workflows.sources import open_sources
     "-o", "--output", required=True, type=options.PATH, metavar="FILE", help="The HTML file."
 )
 @options.narrowing
+@options.peak_tflops
 @options.cluster
 def report(
-    sources: tuple[Path, ...], output: Path, narrowing: dict[str, Any], cluster: str | None
+    sources: tuple[Path, ...],
+    output: Path,
+    narrowing: dict[str, Any],
+    peak_tflops: float | None,
+    cluster: str | None,
 ) -> int:
     """Write findings, charts and tables to one HTML file that opens offline.
 
@@ -32,13 +37,16 @@ def report(
     refuse_source(output, sources)
     if output.is_dir():
         raise InputError(f"{output} is a folder. Give a file's name, such as report.html.")
-    with open_sources(sources, narrowing, cluster) as dataset, whole_or_absent(output) as partial:
+    with (
+        open_sources(sources, narrowing, cluster, peak_tflops=peak_tflops) as dataset,
+        whole_or_absent(output) as partial,
+    ):
         from collector.report.content import gather
         from collector.report.page import render
 
         with progress("reading"):
             content = gather(dataset)
             partial.write_text(render(content), encoding="utf-8")
-    warn(content.evidence.warnings)
+    warn(content.warnings)
     print(output)
-    return report_failures(content.evidence.failures)
+    return report_failures(content.failures)

@@ -44,6 +44,7 @@ def _complete_table(context: object, option: object, start: str) -> list[str]:
     "-o", "--output", type=options.PATH, metavar="FOLDER", help="Write each table to a file."
 )
 @options.narrowing
+@options.peak_tflops
 @options.cluster
 @options.output_format
 def summary(
@@ -51,6 +52,7 @@ def summary(
     names: tuple[str, ...],
     output: Path | None,
     narrowing: dict[str, Any],
+    peak_tflops: float | None,
     cluster: str | None,
     output_format: str,
 ) -> int:
@@ -74,7 +76,7 @@ def summary(
     if output is not None:
         for name in (*(names or ASSEMBLERS), "warnings"):
             refuse_source(output / _file_name(name, output_format), sources)
-    with open_sources(sources, narrowing, cluster) as dataset:
+    with open_sources(sources, narrowing, cluster, peak_tflops=peak_tflops) as dataset:
         if names or output is not None:
             return _tables(dataset, names or tuple(ASSEMBLERS), output, output_format)
         return _overview(dataset, output_format)
@@ -82,6 +84,7 @@ def summary(
 
 def _overview(dataset: "Dataset", output_format: str) -> int:
     from collector.analysis.caveats import losses
+    from collector.analysis.findings.finding import as_dict
     from collector.analysis.overview import overview
     from collector.analysis.overview_text import overview_text
     from collector.analysis.text import DEFAULT_WIDTH
@@ -91,7 +94,8 @@ def _overview(dataset: "Dataset", output_format: str) -> int:
     warnings = losses.warnings(dataset)
     if output_format == "json":
         tables = {section.key: section.table for section in view.sections}
-        print("".join(json_pieces(view.facts | tables | {"warnings": warnings})))
+        more = {"findings": list(map(as_dict, view.findings)), "warnings": warnings}
+        print("".join(json_pieces(view.facts | tables | more)))
     else:
         print(overview_text(view, [], screen_width(sys.stdout) or DEFAULT_WIDTH), flush=True)
     warn(warnings)

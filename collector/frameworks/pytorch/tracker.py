@@ -22,6 +22,7 @@ from collector.frameworks.pytorch.memory.categories import Categories
 from collector.frameworks.pytorch.memory.sampler import MemorySampler
 from collector.frameworks.pytorch.numerics.tensor_checker import TensorChecker
 from collector.frameworks.pytorch.operators.observer import Observer
+from collector.frameworks.pytorch.settings import Settings
 from collector.frameworks.pytorch.structure.compiles import Compiles
 from collector.frameworks.pytorch.structure.interludes import Interludes
 from collector.frameworks.pytorch.structure.loader_queues import LoaderQueues
@@ -84,8 +85,11 @@ class Tracker:
         instrument.on_change(self._switch_modules)
         instrument.process.count_work_with(observer.count_unrecorded)
         instrument.add_fact(HOOK, observer.name)
+        self._settings = Settings(instrument)
+        instrument.steps.on_end(lambda: safely(self._settings.tell))
 
     def close(self) -> None:
+        safely(self._settings.tell)
         self.windows.close()
         self.interludes.close()
         self._memory.close()

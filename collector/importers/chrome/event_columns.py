@@ -13,6 +13,7 @@ from collector.importers.text import times
 from collector.importers.text.json_events import Event
 from collector.importers.trace import Columns, Numbering
 from collector.vocabulary.kinds import NONE
+from collector.vocabulary.torch_operators import WITH_TELLING_VALUES
 
 T = TypeVar("T")
 
@@ -48,6 +49,7 @@ class Key(NamedTuple):
     types: bytes
     pid: str | int | None = None
     facts: tuple[tuple[str, str], ...] = ()
+    values: bytes = b""
 
 
 class Gatherer:
@@ -127,6 +129,9 @@ class Gatherer:
         if others := {c for c in {event.cat for event in events} if not kineto.is_own_category(c)}:
             rows = [row for row, event in enumerate(events) if event.cat in others]
             self._add_extras(events, rows, keys, block)
+        if names := {n for n in {key[1] for key in keys} if WITH_TELLING_VALUES.match(str(n))}:
+            for row in (row for row, key in enumerate(keys) if key[1] in names):
+                keys[row] = Key(*keys[row])._replace(values=bytes(arguments[row].values))
         block["label"] = self.keys.of(keys, count).astype(np.int32)
         block["track"] = self.tracks.of(tracks, count).astype(np.int32)
         self._blocks["spans"].append(block)

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import json
 import re
 from collections.abc import Iterator, Sequence
 
@@ -18,6 +19,7 @@ from collector.importers.text.text_file import Progress, TextFile
 from collector.importers.trace import Columns, Trace
 from collector.vocabulary.kinds import NONE
 from collector.vocabulary.labels import Meaning
+from collector.vocabulary.names import DEVICE_NAME, SETTINGS
 
 TIMELINE = "timeline"
 NO_TIME = "an event with no usable time was skipped"
@@ -55,6 +57,10 @@ def read_chrome(files: Sequence[TextFile]) -> Iterator[Trace]:
             gathered.add(events)
         trace.notes += reader.notes()
         trace.rank = reader.facts.get("rank", trace.rank)
+        if reader.device:
+            trace.add(
+                "facts", [{"name": SETTINGS, "value": json.dumps({DEVICE_NAME: reader.device})}]
+            )
         base_ns = reader.facts.get("base_ns", 0) % 2**62
     ascend = ascend_timeline.Timeline(gathered, trace.path)
     if (spans := gathered.columns("spans")) is not None:
@@ -105,7 +111,8 @@ def _meaning(
         return Meaning(name, "op", op_type=facts.get("op_name", ""))
     meaning = kineto.meaning(key.category or "", name)
     if meaning is not None and key.dims:
-        return meaning._replace(shapes=kineto.shapes(key.dims), dtypes=kineto.dtypes(key.types))
+        meaning = meaning._replace(shapes=kineto.shapes(key.dims), dtypes=kineto.dtypes(key.types))
+        return meaning._replace(details=kineto.details(key.values)) if key.values else meaning
     return meaning
 
 

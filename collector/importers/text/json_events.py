@@ -29,6 +29,7 @@ _FACTS = {
     "base_ns": re.compile(rb'"baseTimeNanoseconds"\s*:\s*"?([0-9]{1,19})\D'),
     "rank": re.compile(rb'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*([0-9]{1,9})\D'),
 }
+_DEVICE = re.compile(rb'"deviceProperties"\s*:\s*\[\s*\{[^{}]*?"name"\s*:\s*"([ !#-~]{1,200})"')
 _OVERLAP_BYTES = 4096  # a fact may lie across two blocks
 _MISSING = Raw(b"null")
 
@@ -59,6 +60,7 @@ class EventReader:
 
     def __init__(self, file: TextFile) -> None:
         self.facts: dict[str, int] = {}
+        self.device: str | None = None  # the first one's name
         self.defects: collections.Counter[str] = collections.Counter()
         self.is_cut = False
         self._file = file
@@ -119,6 +121,8 @@ class EventReader:
         for name, pattern in _FACTS.items():
             if found := pattern.search(text):
                 self.facts[name] = int(found[1])
+        if found := _DEVICE.search(text):
+            self.device = found[1].decode()
 
     def _take(self, text: bytes, is_last: bool) -> tuple[list[Event], int]:
         """The events that `text` holds whole, and the length that they take up."""

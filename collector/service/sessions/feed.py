@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 import trio
 
+from collector.capture.options import CaptureOptions
 from collector.errors import ProtocolError
 from collector.protocol.packets import (
     Ended,
@@ -22,6 +23,7 @@ from collector.protocol.packets import (
     Wake,
 )
 from collector.protocol.shm.drain import Drain, Sized, open_spans
+from collector.service.sessions.machine_samples import sample_machine
 from collector.service.sessions.queues import Intake, PacketQueue
 from collector.service.transport.local_peer import LocalPeer
 from collector.service.transport.peer import Peer
@@ -59,7 +61,7 @@ class Feed:
         if self._memory is not None and self.hello.memory is not None:
             self.drain, self._memory = Drain(self._memory, self.hello.memory, cursors), None
 
-    async def run(self, hang_timeout: Callable[[], float | None]) -> None:
+    async def run(self, options: Callable[[], CaptureOptions]) -> None:
         """Returns once the connection has ended, and closes the queue."""
         async with trio.open_nursery() as watching:
             if isinstance(self.peer, LocalPeer):
@@ -67,7 +69,8 @@ class Feed:
             async with trio.open_nursery() as nursery:
                 if self.drain is not None:
                     nursery.start_soon(self._poll)
-                nursery.start_soon(self._take_snapshots, hang_timeout)
+                nursery.start_soon(self._take_snapshots, lambda: options().hang_timeout)
+                nursery.start_soon(self._sample_machine, lambda: options().paused)
                 said_goodbye = await self._receive() or self._is_exiting
                 nursery.cancel_scope.cancel()
             await self.read_memory()
@@ -167,6 +170,12 @@ class Feed:
         while True:
             pause_s = min(max(POLL_S, self._intake.queues * POLL_S_A_CLIENT), MAX_POLL_S)
             await trio.sleep(0 if await self.read_memory() >= BUSY_BYTES else pause_s)
+
+    async def _sample_machine(self, is_paused: Callable[[], bool]) -> None:
+        if not self.is_a_process or not isinstance(self.peer, LocalPeer):
+            return
+        if pid := self.peer.process.our_number_for(self.hello.pid):
+            await sample_machine(pid, self._queue.put, lambda: self._intake.queues, is_paused)
 
     async def _take_snapshots(self, hang_timeout: Callable[[], float | None]) -> None:
         while True:

@@ -120,7 +120,7 @@ class Session:
             )
         )
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(feed.run, lambda: self._in_force.hang_timeout)
+            nursery.start_soon(feed.run, lambda: self._in_force)
             try:
                 while await self._dispatch_next(dispatcher):
                     pass

@@ -48,6 +48,15 @@ class Process:
             self.has_ended.set()
         await self.has_ended.wait()
 
+    def our_number_for(self, pid: int) -> int | None:
+        """For the pid in its greeting, which is another's if `collector run` speaks for that."""
+        if self._pidfd is None:
+            return None
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/{self._pid}/ns/pid") == os.readlink("/proc/self/ns/pid"):
+                return pid
+        return int(self._pid)
+
     async def is_gone(self) -> bool:
         """After its socket has closed. False if it only closed that, or ran another program."""
         with trio.move_on_after(EXIT_WAIT_S * self.is_watched):

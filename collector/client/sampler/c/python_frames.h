@@ -174,3 +174,13 @@ static void watch_code_deaths(void) {
     free_code = PyCode_Type.tp_dealloc;
     PyCode_Type.tp_dealloc = count_and_free_code;
 }
+
+/* A thread that runs without it is in native code, such as one of numpy's large products. */
+static bool holds_gil(Reader *reader, const PyThreadState *thread) {
+#if PY_VERSION_HEX < 0x030C0000
+    return (void)reader, _PyThreadState_UncheckedGet() == thread; /* the holder, whoever asks */
+#else
+    __typeof__(thread->_status) status;
+    return !COPY_FIELD(reader, status, thread, _status) || status.active;
+#endif
+}

@@ -4,7 +4,7 @@
 
 #include "ring.h"
 
-enum { MOST_COLUMNS = 6, COLUMN_BYTES = 256 << 10, LONGEST_VALUE_BYTES = 1100 };
+enum { MOST_COLUMNS = 7, COLUMN_BYTES = 256 << 10, LONGEST_VALUE_BYTES = 1100 };
 
 /* The values of one column, in msgpack. Pages that are never written cost no memory. */
 typedef struct {

@@ -9,12 +9,13 @@
 enum { TRIES = 3, MOST_THREADS = 4096 };
 
 static const char *const SAMPLE_NAMES[] = {"python_samples", "time_ns", "duration_ns", "step",
-                                           "thread",        "stack",   "running",     NULL};
+                                           "thread",        "stack",   "running",     "native",
+                                           NULL};
 
 /* What a thread was last seen to do, and for how long in a row. */
 typedef struct {
     uint32_t thread, stack;
-    bool is_running, is_passed_over;
+    bool is_running, is_native, is_passed_over;
     int64_t used_ns; /* of the processor */
     int64_t time_ns, duration_ns, step;
 } Seen;
@@ -52,6 +53,7 @@ static void end_row(Samples *samples, Seen *seen) {
     if (seen->duration_ns && has_room_for_two_rows(rows)) {
         add_number(rows, seen->time_ns), add_number(rows, seen->duration_ns), add_number(rows, seen->step);
         add_number(rows, seen->thread), add_id(rows, seen->stack), add_truth(rows, seen->is_running);
+        add_truth(rows, seen->is_native);
     } else if (seen->duration_ns) {
         samples->dropped++;
     }
@@ -89,14 +91,17 @@ static void look_at(Samples *samples, Catalog *catalog, const PyThreadState *thr
     if (is_known && !seen->is_running && now.used_ns == seen->used_ns) {
         now.stack = seen->stack, now.is_passed_over = seen->is_passed_over; /* it has not moved */
     } else {
+        const bool has_gil = holds_gil(&samples->reader, thread);
         read_stack(catalog, &samples->reader, thread, &now);
         const bool ran_throughout = is_known && now.used_ns - seen->used_ns > now.duration_ns * 99 / 100 &&
                                     seen->time_ns + seen->duration_ns == now.time_ns;
         now.is_running = !now.is_passed_over && (ran_throughout || is_running(now.thread));
+        now.is_native = now.is_running && !has_gil;
         samples->has_changed |= !now.is_passed_over;
     }
     if (now.is_passed_over) now.duration_ns = 0;
-    const bool is_the_same = is_known && now.stack == seen->stack && now.is_running == seen->is_running;
+    const bool is_the_same = is_known && now.stack == seen->stack && now.is_running == seen->is_running &&
+                             now.is_native == seen->is_native;
     if (is_the_same && now.step == seen->step && seen->time_ns + seen->duration_ns == now.time_ns) {
         now.time_ns = seen->time_ns, now.duration_ns += seen->duration_ns;
     } else {

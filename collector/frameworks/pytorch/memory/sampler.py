@@ -41,6 +41,7 @@ class MemorySampler:
     def close(self) -> None:
         self._is_closed.set()
         self._thread.join(1)  # a thread that is inside torch as Python ends aborts the process
+        self._limits_due_ns = 0  # the job may just have set the one that ends it
         self._sample()
 
     def _run(self) -> None:

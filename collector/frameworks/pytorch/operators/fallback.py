@@ -14,13 +14,14 @@ from collector.client.instrument import (
     complete,
     warn_once,
 )
+from collector.formats import kineto
 from collector.frameworks.pytorch.hooks import safely, untraced
 from collector.frameworks.pytorch.operators import calls
 from collector.frameworks.pytorch.operators.calls import Call, Listener, copies, tensors_in
 from collector.frameworks.pytorch.operators.collectives import Collectives
 from collector.frameworks.pytorch.operators.observer import Observer
 from collector.vocabulary.labels import Meaning
-from collector.vocabulary.torch_operators import OVERWRITING
+from collector.vocabulary.torch_operators import OVERWRITING, WITH_TELLING_VALUES
 
 MAX_LISTED = 30
 MAX_SHAPED_LABELS = 80_000
@@ -103,11 +104,12 @@ class FallbackObserver(Observer):
         self._has_shed_shapes |= instrument.spans.label_count >= MAX_SHAPED_LABELS
         described = () if self._has_shed_shapes else _all_arguments(operator, arguments, options)
         shapes, dtypes = _describe(described)
+        details = _details(described) if WITH_TELLING_VALUES.match(name) else ""
         attributes = self._collectives.describe(name, arguments)
         span = instrument.spans.new()
         try:
             instrument.spans.begin(
-                span, Meaning(name, "op", shapes=shapes, dtypes=dtypes), attributes
+                span, Meaning(name, "op", shapes=shapes, dtypes=dtypes, details=details), attributes
             )
             wants = 0 if self.listener is None or self._in_graph.value else self.listener.wants
             if instrument.spans.is_in_a_skipped_launch:
@@ -250,3 +252,7 @@ def _describe(arguments: tuple[Any, ...]) -> tuple[str, str]:
         shapes.append(shape)
         dtypes.append(dtype)
     return ";".join(shapes) if any(shapes) else "", ";".join(dtypes) if any(dtypes) else ""
+
+
+def _details(arguments: tuple[Any, ...]) -> str:
+    return kineto.details_text([n if isinstance(n, int | list) else "" for n in arguments])

@@ -78,6 +78,32 @@ inline std::string dtype_text(const c10::IValue& input) {
     return input.isScalar() ? "Scalar" : "";
 }
 
+// A whole number, a truth or a list of those, as Kineto's "Concrete Inputs" has it. Else empty.
+inline std::string value_text(const c10::IValue& input) {
+    if (input.isBool()) return input.toBool() ? "True" : "False";
+    if (input.isInt()) return std::to_string(input.toInt());
+    if (!input.isList()) return "";
+    std::string text;
+    for (const auto& each : input.toListRef()) text += (text.empty() ? "" : ", ") + value_text(each);
+    return '[' + text + ']';
+}
+
+inline uint64_t hash_value(uint64_t hash, const c10::IValue& input) {
+    if (input.isBool()) return mix(hash, input.toBool() + 1);
+    if (input.isInt()) return mix(hash, input.toInt() + 3);
+    if (input.isList()) {
+        for (const auto& each : input.toListRef()) hash = hash_value(hash, each);
+    }
+    return hash;
+}
+
+// The operators whose FLOPs depend on such values. vocabulary/torch_operators.py has the same.
+inline bool has_telling_values(const char* name, Inputs inputs) {
+    if (inputs.size() < 7) return false;  // which spares nearly all the comparison of names
+    return !std::strncmp(name, "aten::convolution", 17) ||
+           (!std::strncmp(name, "aten::_scaled_dot_product_", 26) && !std::strstr(name, "_math"));
+}
+
 // One text for each input, joined by `;`. Empty if they all are.
 inline std::string describe(Inputs inputs, std::string (*text_of)(const c10::IValue&)) {
     std::string text;

@@ -3,6 +3,7 @@
 
 #include <ATen/record_function.h>
 
+#include <memory_resource>
 #include <mutex>
 #include <string_view>
 #include <unordered_map>
@@ -74,7 +75,8 @@ class Labels {
 
     void forget() {
         const std::lock_guard lock(mutex_);
-        std::unordered_map<uint64_t, Label>().swap(known_);
+        decltype(known_)(&arena_).swap(known_);
+        arena_.release();
     }
 
     std::atomic<bool> has_shed_shapes{false};
@@ -94,7 +96,9 @@ class Labels {
 
     uint32_t add(const char* name, const char* kind, const char* op_type, Inputs inputs) {
         const std::string shapes = describe(inputs, shape_text), dtypes = describe(inputs, dtype_text);
-        const char* const texts[] = {name, kind, op_type, shapes.c_str(), dtypes.c_str()};
+        const std::string details =
+            has_telling_values(name, inputs) ? "{\"values\": \"" + describe(inputs, value_text) + "\"}" : "";
+        const char* const texts[] = {name, kind, op_type, shapes.c_str(), dtypes.c_str(), details.c_str()};
         const uint32_t id = count_ * lanes_ + index_;
         if (!collector_write_label(lane_, id, texts)) return overflow_;
         count_++;
@@ -105,7 +109,10 @@ class Labels {
     const uint32_t lanes_, index_;
     uint32_t count_ = 0, overflow_ = 0;
     std::mutex mutex_;
-    std::unordered_map<uint64_t, Label> known_;
+    // One block for all entries. With ever new shapes, small ones of their own would land between
+    // the job's tensors, and keep malloc from joining or returning hundreds of megabytes.
+    std::pmr::monotonic_buffer_resource arena_{8 << 20};
+    std::pmr::unordered_map<uint64_t, Label> known_{&arena_};
 };
 
 }  // namespace collector

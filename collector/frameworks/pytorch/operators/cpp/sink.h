@@ -152,6 +152,9 @@ inline Known look_up(Sink& sink, Thread& thread, const at::RecordFunction& funct
     const uint64_t name_key = hash_text(static_cast<uint64_t>(function.scope()) + 1, function.name());
     uint64_t key = name_key;
     for (const auto& input : inputs) key = hash_input(key, input);
+    if (has_telling_values(function.name(), inputs)) {
+        for (const auto& input : inputs) key = hash_value(key, input);
+    }
     const uint64_t era = reinterpret_cast<uintptr_t>(rule) * 31 + reinterpret_cast<uintptr_t>(&sink);
     const uint64_t cache_key = mix(key, era);
     auto& [newer, older] = thread.cache[cache_key % thread.cache.size()];

@@ -1,0 +1,82 @@
+"""What time can be spent on, and where."""
+
+import os
+from typing import NamedTuple
+
+import attrs
+
+from collector.analysis.lines.stacks import Line
+
+# Spans show these. Where several apply at once, the first takes the time.
+LAYERS = COMPILATION, OURS, GARBAGE, CHECKPOINT, EVALUATION, DATA, DEVICE, COMMUNICATION = (
+    "compilation",
+    "collector",
+    "garbage collection",
+    "checkpoint",
+    "evaluation",
+    "data",
+    "device",
+    "communication",
+)
+# Samples show these.
+PYTHON, NATIVE, WAITING, IMPORTS = "python", "native code", "waiting", "imports"
+WORK = "work"  # the rest: operators, and torch's Python around them
+# Comparisons show these.
+SHAPES, EXTRA_WORK, MACHINE, UNKNOWN = "shapes", "extra work", "machine", "unknown"
+GIL, TINY = "gil", "tiny operators"
+# Only an idle device has these.
+DRAINED, LAUNCHES, HOST_OPERATOR, QUEUED, COPYING = (
+    "drained queue",
+    "launches",
+    "host operator",
+    "queued",
+    "copying",
+)
+
+
+class Place(NamedTuple):
+    """A line with its text. `called_from` is the user's own, if `line` is a package's.
+
+    Without lines, as in most traces, it is the span of the name `span`.
+    """
+
+    line: Line | None = None
+    text: str | None = None
+    called_from: Line | None = None
+    span: str | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.line or self.span)
+
+    def __str__(self) -> str:
+        if self.line is None:
+            return f"in `{self.span}`" if self.span else ""
+        at = os.path.basename(self.line.where)
+        at += f", from {os.path.basename(self.called_from.where)}" if self.called_from else ""
+        at = f"at {at}" if self.line.function == "<module>" else f"in {self.line.function} ({at})"
+        return f"{at}: {self.text}" if self.text else at
+
+
+class Doing(NamedTuple):
+    """An activity, and for those that samples show, its place."""
+
+    activity: str
+    place: Place = Place()
+
+    @property
+    def subject(self) -> tuple[object, ...]:
+        """What one finding is about. The lines of a loop in Python take turns, and count as one."""
+        if self.activity == PYTHON and self.place.line:
+            return PYTHON, self.place.line.file, self.place.line.function
+        is_placed = self.activity in (PYTHON, NATIVE, WAITING, DRAINED, HOST_OPERATOR)
+        return (self.activity, self.place) if is_placed else (self.activity,)
+
+
+@attrs.frozen
+class Cause:
+    """Why some time was spent. `text` says so in a sentence or two, and ends with any line."""
+
+    doing: Doing
+    text: str
+    advice: str
+    evidence: tuple[str, ...] = ()

@@ -1,0 +1,165 @@
+"""Each process's loop: its laps, and the spans and samples that tell what it did in them.
+
+Operators are left out, as there are too many. `operators.py` reads those of a few laps.
+"""
+
+import functools
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from collector.analysis.causes import cause
+from collector.analysis.causes.looks import Places, as_looks, places, samples
+from collector.analysis.causes.stretches import Stretches
+from collector.analysis.data.columns import Columns, Mask, grouped, pick
+from collector.analysis.data.dataset import Dataset
+from collector.analysis.data.processes import MAIN, processes
+from collector.analysis.timing.step_time import is_wait_for_device, uses_a_device
+from collector.analysis.timing.steps import warm_up
+from collector.vocabulary import names, phases
+from collector.vocabulary.kinds import NONE
+
+_ON_ANY_THREAD = (cause.COMPILATION, cause.OURS, cause.GARBAGE)
+_COLUMNS = ("thread", "device", "step", "start_ns", "duration_ns")
+
+
+@attrs.frozen(eq=False, slots=False)
+class Loop:
+    """The thread that steps, in one process. Without steps it has one lap, whose step is NONE."""
+
+    dataset: Dataset
+    client: int
+    thread: int  # NONE if steps are taken on several
+    steps: NDArray[np.int64]
+    laps: Stretches
+    spans: Columns  # those of `layers`, and collectives
+
+    @property
+    def rank(self) -> int:
+        return self.dataset.clients[self.client].rank
+
+    @property
+    def has_steps(self) -> bool:
+        return bool(self.steps[0] != NONE)
+
+    @property
+    def places(self) -> Places:
+        return self.dataset.once(places)[self.client]
+
+    def is_own(self, threads: NDArray[np.int64]) -> Mask:
+        found: Mask = (threads == self.thread) | (self.thread == NONE)
+        return found
+
+    @functools.cached_property
+    def is_steady(self) -> Mask:
+        """For each lap, whether it is past the warm-up."""
+        return np.arange(len(self.steps)) >= warm_up(self.steps, self.laps.lengths.astype(float))
+
+    @functools.cached_property
+    def looks(self) -> Columns:
+        rows = self.dataset.once(samples)
+        return as_looks(pick(rows, (rows["client"] == self.client) & self.is_own(rows["thread"])))
+
+    def covered_by(self, labels: Mask, *, on_any_thread: bool = False) -> Stretches:
+        spans = self.spans
+        rows = labels[spans["label"]] & (self.is_own(spans["thread"]) | on_any_thread)
+        return Stretches.of(spans["start_ns"][rows], spans["duration_ns"][rows])
+
+    @functools.cached_property
+    def layers(self) -> dict[str, Stretches]:
+        """When each of LAYERS goes on, whatever else does."""
+        found = {
+            name: self.covered_by(labels, on_any_thread=name in _ON_ANY_THREAD)
+            for name, labels in self.dataset.once(_layer_labels).items()
+        }
+        if uses_a_device(self.dataset):  # a live job has no span for `synchronize()`
+            stacks, which = np.unique(self.looks["stack"], return_inverse=True)
+            frames = (self.places.catalog.stack(each).innermost for each in stacks.tolist())
+            waits = np.array([bool(n and n.function == "synchronize") for n in frames], bool)[which]
+            end, length = self.looks["time_ns"][waits] + 1, self.looks["duration_ns"][waits]
+            found[cause.DEVICE] = found[cause.DEVICE].joined(Stretches.of(end - length, length))
+        return found
+
+    def layer_at(self, times: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The place in LAYERS of the first that goes on at each time, or NONE."""
+        holding = [self.layers[name].holds(times) for name in cause.LAYERS]
+        return np.select(holding, range(len(holding)), NONE)
+
+
+def loops(dataset: Dataset) -> list[Loop]:
+    """Of the processes that step, or if none does, of all. Ask through `dataset.once`."""
+    labels, known = dataset.labels, dataset.once(processes)
+    wanted = np.any(
+        [*dataset.once(_layer_labels).values(), labels.is_kind("communication")], axis=0
+    )
+    spans = dataset.all_spans(_COLUMNS, wanted)
+    spans = pick(spans, spans["device"] == NONE)
+    by_client, nothing = dict(grouped(spans, "client")), pick(spans, spans["client"][:0])
+    steps = dataset.whole_steps(["start_ns", "duration_ns"])
+    found = [
+        Loop(dataset, client, known[client].thread, *_laps(own), by_client.get((client,), nothing))
+        for (client,), own in grouped(pick(steps, steps["step"] != NONE), "client")
+    ]
+    return found or [
+        Loop(dataset, client, thread, np.array([NONE]), lap, by_client.get((client,), nothing))
+        for client, (thread, lap) in _without_steps(dataset).items()
+        if known[client].role == MAIN
+    ]
+
+
+def _layer_labels(dataset: Dataset) -> dict[str, Mask]:
+    labels = dataset.labels
+    return {
+        cause.COMPILATION: labels.is_compilation(),
+        cause.OURS: labels.is_in("name", names.OWN_WAIT, names.OWN_SAMPLING),
+        cause.GARBAGE: labels.is_garbage_collection(),
+        cause.CHECKPOINT: labels.is_in_phase(phases.CHECKPOINT),
+        cause.EVALUATION: labels.is_in_phase(phases.EVALUATION),
+        cause.DATA: labels.is_in_phase(phases.DATA),
+        cause.DEVICE: is_wait_for_device(dataset),
+        cause.COMMUNICATION: labels.matching("^_?c10d") | labels.is_kind("communication"),
+    }
+
+
+def _laps(steps: Columns) -> tuple[NDArray[np.int64], Stretches]:
+    steps = pick(steps, np.argsort(steps["start_ns"], kind="stable"))
+    high = np.maximum.accumulate(steps["start_ns"] + steps["duration_ns"])
+    before = np.append(steps["start_ns"][0], high[:-1])
+    follows = np.append(False, np.diff(steps["step"]) == 1)
+    return steps["step"], Stretches(
+        np.where(follows, before, np.maximum(steps["start_ns"], before)), high
+    )
+
+
+def _without_steps(dataset: Dataset) -> dict[int, tuple[int, Stretches]]:
+    """Each process's busiest thread and its time. With a model, that begins at its first call."""
+    labels, rows = dataset.labels, dataset.once(samples)
+    busy: dict[int, dict[int, int]] = {}
+    edges: dict[int, list[int]] = {}
+    first_calls: dict[int, int] = {}
+
+    def add(chunk: Columns, start: str, busy_ns: NDArray[np.int64]) -> None:
+        for (client, thread), own in grouped(chunk | {"busy": busy_ns}, "client", "thread"):
+            threads = busy.setdefault(client, {})
+            threads[thread] = threads.get(thread, 0) + int(own["busy"].sum())
+            edges.setdefault(client, []).append(int(own[start].min()))
+            edges[client].append(int((own[start] + own["duration_ns"]).max()))
+
+    add(rows, "time_ns", rows["duration_ns"] * rows["running"])
+    is_module = labels.is_kind("module")
+    for chunk in dataset.spans([*_COLUMNS, "self_ns"]):
+        add(chunk, "start_ns", chunk["self_ns"] * (chunk["device"] == NONE))
+        for (client,), own in grouped(pick(chunk, is_module[chunk["label"]]), "client"):
+            first_ns = int(own["start_ns"].min())
+            first_calls[client] = min(first_calls.get(client, first_ns), first_ns)
+    return {
+        client: (
+            max(threads, key=threads.__getitem__),
+            Stretches(
+                np.array([first_calls.get(client, min(edges[client]))]),
+                np.array([max(edges[client])]),
+            ),
+        )
+        for client, threads in busy.items()
+    }

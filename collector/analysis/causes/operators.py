@@ -1,0 +1,154 @@
+"""The spans of a few laps, and how the work in some laps differs from that in others."""
+
+import collections
+from typing import NamedTuple
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from collector.analysis.causes import cause
+from collector.analysis.causes.cause import Doing, Place
+from collector.analysis.causes.loop import Loop
+from collector.analysis.causes.stretches import Stretches
+from collector.analysis.data.columns import Columns, Mask, joined, only, pick
+from collector.analysis.data.sample import spread
+from collector.analysis.data.shape_text import elements
+from collector.analysis.data.sums import sums
+from collector.vocabulary.kinds import NONE
+
+MAX_SPANS = 500_000
+MORE = 1.2  # times as many calls, or as large inputs
+_COLUMNS = ("id", "parent", "thread", "device", "site", "start_ns", "duration_ns", "self_ns")
+
+
+def affordable(loop: Loop, rows: NDArray[np.int64], most: int) -> NDArray[np.int64]:
+    """Up to `most` of some laps, or fewer if they have too many spans."""
+    stored = loop.dataset.clients[loop.client].spans_stored
+    each = stored / (int(loop.steps.max()) + 1 if loop.has_steps else 1)
+    return spread(rows, int(np.clip(MAX_SPANS // max(each, 1), 1, most)))
+
+
+def spans_during(loop: Loop, when: Stretches, clients: list[int] | None = None) -> Columns:
+    """Those that share time with `when`, of the loop's process or of others. Up to a limit."""
+    steps = loop.steps[when.touches(*loop.laps)]
+    near = None if clients or not loop.has_steps else only(np.unique([steps - 1, steps, steps + 1]))
+    # A worker's spans have no step.
+    dataset = loop.dataset.narrowed(steps=None) if clients else loop.dataset
+    chunks, room = [], 4 * MAX_SPANS
+    for chunk in dataset.spans(_COLUMNS, near=near):
+        is_kept = when.touches(chunk["start_ns"], chunk["start_ns"] + chunk["duration_ns"])
+        chunks.append(pick(chunk, is_kept & np.isin(chunk["client"], clients or [loop.client])))
+        if (room := room - len(chunks[-1]["id"])) < 0:
+            break
+    return joined(chunks, ["label", "client", *_COLUMNS])
+
+
+def is_of_the_loop(loop: Loop, spans: Columns) -> Mask:
+    """On the host: on its thread, or on one that runs backward passes for it."""
+    is_backward = loop.dataset.labels.matching("^autograd::engine::")[spans["label"]]
+    is_autograds = np.isin(spans["thread"], np.unique(spans["thread"][is_backward]))
+    found: Mask = (spans["device"] == NONE) & (loop.is_own(spans["thread"]) | is_autograds)
+    return found
+
+
+def is_outermost(spans: Columns) -> Mask:
+    """Among these, on its thread."""
+    found = np.zeros(len(spans["thread"]), bool)
+    for thread in np.unique(spans["thread"]):
+        rows = np.flatnonzero(spans["thread"] == thread)
+        rows = rows[np.lexsort((-spans["duration_ns"][rows], spans["start_ns"][rows]))]
+        start = spans["start_ns"][rows]
+        reach = np.maximum.accumulate(start + spans["duration_ns"][rows])
+        found[rows] = np.append(True, start[1:] >= reach[:-1])
+    return found
+
+
+class Operator(NamedTuple):
+    """The calls of one name from one place. Without samples, a range's own time is one too."""
+
+    name: str
+    place: Place
+    is_range: bool
+
+
+@attrs.define
+class Calls:
+    """Their sums, for a mean lap."""
+
+    count: float = 0
+    ns: float = 0
+    elements: float = 0
+    shapes: collections.Counter[str] = attrs.Factory(collections.Counter)  # with their time
+
+
+Work = dict[Operator, Calls]
+
+
+def work_in(loop: Loop, groups: list[NDArray[np.int64]], *, on_device: bool = False) -> list[Work]:
+    """For each group of laps. `on_device` it is that of the kernels which ran in them."""
+    group_of = np.full(len(loop.steps) + 1, NONE)
+    for number, rows in enumerate(groups):
+        group_of[rows] = number
+    labels, spans = loop.dataset.labels, spans_during(loop, loop.laps.select(group_of[:-1] != NONE))
+    spans["group"] = group_of[loop.laps.row_at(spans["start_ns"])]
+    is_operator = labels.is_kind("kernel") if on_device else labels.is_kind("op", "api")
+    is_range = labels.is_kind("range", "module") & (not on_device and not len(loop.looks["stack"]))
+    is_kept = (is_operator | is_range)[spans["label"]] & (spans["group"] != NONE)
+    if not on_device:
+        is_kept &= is_of_the_loop(loop, spans) & (loop.layer_at(spans["start_ns"]) == NONE)
+    found: list[Work] = [collections.defaultdict(Calls) for _ in groups]
+    totals = sums([pick(spans, is_kept)], ("group", "label", "site"), "self_ns")
+    used = sorted({label for _, label, _ in totals})
+    texts = dict(zip(used, labels.table.take(np.array(used, int)).to_pylist(), strict=True))
+    sizes = {label: elements(each["shapes"] or "") for label, each in texts.items()}
+    at = {site: loop.places.of_site(site) for site in {site for _, _, site in totals}}
+    for (group, label, site), (count, ns) in totals.items():
+        name, laps = texts[label]["origin"] or texts[label]["name"], len(groups[group])
+        calls = found[group][Operator(name, at[site], bool(is_range[label]))]
+        calls.count += count / laps
+        calls.ns += ns / laps
+        calls.elements += count * sizes[label] / laps
+        calls.shapes[texts[label]["shapes"] or ""] += ns
+    return [dict(each) for each in found]
+
+
+class Difference(NamedTuple):
+    """The main way in which some work is dearer than the usual, and its dearest example."""
+
+    doing: Doing
+    ns: float
+    operator: Operator
+    calls: Calls
+    usual: Calls
+    more_calls: float  # of all that differ in this way
+
+
+def difference(work: Work, usual: Work) -> Difference | None:
+    """None if nothing is dearer."""
+    kinds: dict[Doing, dict[Operator, float]] = collections.defaultdict(dict)
+    for operator, calls in work.items():
+        before = usual.get(operator, Calls())
+        if calls.ns > before.ns:
+            kinds[_how(operator, calls, before)][operator] = calls.ns - before.ns
+    if not kinds:
+        return None
+    doing = max(kinds, key=lambda each: sum(kinds[each].values()))
+    gains, by_place = kinds[doing], collections.Counter[Place]()
+    for operator, ns in gains.items():
+        by_place[operator.place] += round(ns)
+    [(place, _)] = by_place.most_common(1)
+    first = max((each for each in gains if each.place == place), key=gains.__getitem__)
+    more = sum(work[each].count - usual.get(each, Calls()).count for each in gains)
+    doing = doing if doing.place else doing._replace(place=place)
+    return Difference(
+        doing, sum(gains.values()), first, work[first], usual.get(first, Calls()), more
+    )
+
+
+def _how(operator: Operator, calls: Calls, usual: Calls) -> Doing:
+    if operator.is_range:
+        return Doing(cause.PYTHON, operator.place or Place(span=operator.name))
+    if calls.count > MORE * usual.count:
+        return Doing(cause.EXTRA_WORK)
+    return Doing(cause.SHAPES if calls.elements > MORE * usual.elements else cause.UNKNOWN)

@@ -1,0 +1,110 @@
+"""How a loop's time goes to tiny operators, and to long stretches outside any, in a few laps."""
+
+import collections
+import weakref
+
+import attrs
+import numpy as np
+
+from collector.analysis.causes.account import Account
+from collector.analysis.causes.cause import Place
+from collector.analysis.causes.comparison import Laps
+from collector.analysis.causes.operators import (
+    affordable,
+    is_of_the_loop,
+    is_outermost,
+    spans_during,
+)
+from collector.analysis.causes.stretches import Stretches
+from collector.analysis.data.columns import Columns, pick
+from collector.analysis.data.sums import sums
+from collector.vocabulary.kinds import NONE
+
+MAX_LAPS = 6
+TINY_NS = 20_000
+GAP_NS = 50_000  # up to this much before a tiny operator is the price of calling it
+LONG_NS = 1_000_000
+
+Amounts = collections.Counter[Place]
+
+
+@attrs.frozen
+class SmallWork:
+    """By place. Calls are of outermost operators, in a mean lap. Shares are of the laps' time."""
+
+    calls: Amounts
+    tiny_calls: Amounts
+    tiny_shares: Amounts
+    tiny_ns: float
+    outside: Amounts  # only for a loop that has no samples to tell that better
+
+
+_KNOWN: weakref.WeakKeyDictionary[Account, SmallWork] = weakref.WeakKeyDictionary()
+
+
+def small_work(laps: Laps) -> SmallWork:
+    """Worked out once for each loop, from the laps that are first asked for."""
+    if laps.account not in _KNOWN:
+        _KNOWN[laps.account] = _measure(laps)
+    return _KNOWN[laps.account]
+
+
+def _measure(laps: Laps) -> SmallWork:
+    loop = laps.account.loop
+    labels, when = loop.dataset.labels, loop.laps.select(affordable(loop, laps.rows, MAX_LAPS))
+    spans = spans_during(loop, when)
+    spans = pick(spans, is_of_the_loop(loop, spans) & when.holds(spans["start_ns"]))
+    found = SmallWork(Amounts(), Amounts(), Amounts(), 0, Amounts())
+    operators = pick(spans, labels.is_kind("op")[spans["label"]])
+    if not labels.matching("^aten::")[operators["label"]].any():
+        return found
+    if not loop.has_steps:  # as far as its spans were read
+        when = Stretches(
+            when.low, np.minimum(when.high, (spans["start_ns"] + spans["duration_ns"]).max())
+        )
+    operators = pick(operators, is_outermost(operators))
+    operators = pick(operators, np.argsort(operators["start_ns"]))
+    busy = Stretches.of(operators["start_ns"], operators["duration_ns"])
+    start, length = operators["start_ns"], operators["duration_ns"]
+    gap = np.clip(start - np.append(start[0], (start + length)[:-1]), 0, GAP_NS)
+    operators |= {
+        "cost": length + gap,
+        "is_tiny": (length < TINY_NS) & (loop.layer_at(start) == NONE),
+    }
+    for (site, is_tiny), (count, ns) in sums([operators], ("site", "is_tiny"), "cost").items():
+        place = loop.places.of_site(site)
+        found.calls[place] += (
+            0 if loop.places.catalog.site(site).is_backward else count // len(when.low)
+        )
+        found.tiny_calls[place] += is_tiny * count // len(when.low)
+        found.tiny_shares[place] += is_tiny * ns / when.total  # type: ignore[assignment]
+    if not len(loop.looks["stack"]):
+        _add_outside(laps, spans, when.without(busy), when.total, found.outside)
+    tiny = length[operators["is_tiny"]]
+    return attrs.evolve(found, tiny_ns=float(np.median(tiny)) if len(tiny) else 0)
+
+
+def _add_outside(
+    laps: Laps, spans: Columns, free: Stretches, whole_ns: int, shares: Amounts
+) -> None:
+    """Each long stretch goes to the shortest span around its middle."""
+    loop = laps.account.loop
+    labels = loop.dataset.labels
+    is_collective = labels.is_kind("communication")
+    for layer in (*loop.layers.values(), loop.covered_by(is_collective, on_any_thread=True)):
+        free = free.without(layer)
+    free = free.select(free.lengths >= LONG_NS)
+    ranges = pick(
+        spans, ~labels.is_kind("op", "step")[spans["label"]] & (spans["duration_ns"] >= LONG_NS)
+    )
+    ranges = pick(ranges, np.argsort(ranges["duration_ns"]))
+    pieces = free.cut_at(Stretches(ranges["start_ns"], ranges["start_ns"] + ranges["duration_ns"]))
+    for middle, ns in zip(pieces.middles.tolist(), pieces.lengths.tolist(), strict=True):
+        around = (ranges["start_ns"] <= middle) & (
+            middle < ranges["start_ns"] + ranges["duration_ns"]
+        )
+        place = Place()
+        for row in np.flatnonzero(around)[:1].tolist():
+            name = labels["name"][int(ranges["label"][row])].as_py()
+            place = loop.places.of_site(int(ranges["site"][row])) or Place(span=name)
+        shares[place] += ns / whole_ns

@@ -1,0 +1,100 @@
+"""When each device worked, and which stretch of its time belongs to each step."""
+
+import collections
+from typing import NamedTuple
+
+import numpy as np
+
+from collector.analysis.data.columns import Columns, grouped, numbers, pick, within
+from collector.analysis.data.dataset import Dataset
+from collector.analysis.data.intervals import Times, Union
+from collector.vocabulary.kinds import DEVICE_KINDS, NONE
+
+_COMPUTING, _COMMUNICATING, _COPYING = range(3)
+
+
+class DeviceTime(NamedTuple):
+    """One process's use of one device. In a run with no device's tasks, the host stands in."""
+
+    rank: int
+    client: int
+    device: int
+    computing: Union
+    communicating: Union
+    copying: Union
+    steps: Times  # of each window. One step may have several
+    low: Times
+    high: Times
+
+
+def device_times(dataset: Dataset) -> list[DeviceTime]:
+    """Ask through `dataset.once`."""
+    chosen, on_device = dataset.selection.steps, dataset.has_device_tasks
+    data = dataset.with_following_steps() if on_device else dataset  # the next step ends this one
+    labels = data.labels
+    doing = np.where(labels.is_kind("communication"), _COMMUNICATING, _COMPUTING)
+    doing[labels.is_kind("memcpy", "memset")] = _COPYING
+    wanted = labels.is_kind("communication", *(DEVICE_KINDS if on_device else ("op",)))
+    if not on_device:
+        doing[labels.matching("^_?c10d")] = _COMMUNICATING
+    unions: dict[tuple[int, ...], list[Union]] = {}
+    extents: dict[tuple[int, ...], dict[int, tuple[int, int]]] = collections.defaultdict(dict)
+    for chunk in data.spans(["device", "step", "start_ns", "duration_ns"], wanted):
+        chunk = pick(chunk, (chunk["device"] != NONE) == on_device)
+        for place, own in grouped(chunk, "rank", "client", "device"):
+            what = doing[own["label"]]
+            for each, union in enumerate(unions.setdefault(place, [Union(), Union(), Union()])):
+                union.add(own["start_ns"][what == each], own["duration_ns"][what == each])
+            _extend(extents[place], pick(own, what != _COPYING))
+
+    known = _known_windows(data, on_device)
+    found = []
+    for place in sorted(unions):
+        rank, client, device = place
+        if client in known:
+            step, low, high = known[client]
+        elif extents[place] and (on_device or not known):
+            step, low, high = _between_first_tasks(extents[place])
+        else:
+            continue  # a process with no steps beside those that have them, such as a data worker
+        # A window that has lost kernels covers no time.
+        kept = np.flatnonzero(within(chosen, step) & ((high > low) | (not on_device)))
+        kept = kept[np.argsort(low[kept], kind="stable")]
+        computing, communicating, copying = unions[place]
+        windows = step[kept], low[kept], high[kept]
+        found.append(DeviceTime(rank, client, device, computing, communicating, copying, *windows))
+    return found
+
+
+def _extend(extents: dict[int, tuple[int, int]], tasks: Columns) -> None:
+    for (step,), own in grouped(tasks, "step"):
+        first, last = int(own["start_ns"].min()), int((own["start_ns"] + own["duration_ns"]).max())
+        earlier = extents.get(step, (first, last))
+        extents[step] = min(first, earlier[0]), max(last, earlier[1])
+
+
+def _known_windows(data: Dataset, on_device: bool) -> dict[int, tuple[Times, Times, Times]]:
+    """By client: when its kernels were sampled, or on the host when its steps ran."""
+    if on_device:
+        table = data.table("windows")
+        names = {
+            "client": "process",
+            "step": "step",
+            "start_ns": "time_ns",
+            "duration_ns": "duration_ns",
+        }
+        windows = {name: numbers(table[column]) for name, column in names.items()}
+    else:
+        windows = data.whole_steps(["start_ns", "duration_ns"])
+    return {
+        client: (own["step"], own["start_ns"], own["start_ns"] + own["duration_ns"])
+        for (client,), own in grouped(windows, "client")
+    }
+
+
+def _between_first_tasks(extents: dict[int, tuple[int, int]]) -> tuple[Times, Times, Times]:
+    """A step runs until the next one's first task; with no next one, until its own last."""
+    steps = sorted(extents.keys() - {NONE}) or [NONE]
+    low = np.array([extents[step][0] for step in steps])
+    high = [extents[step + 1][0] if step + 1 in extents else extents[step][1] for step in steps]
+    return np.array(steps), low, np.maximum(high, low)

@@ -1,0 +1,135 @@
+"""What `collector why` shows: the answer, where the time goes, and the hardware's limit."""
+
+import collections
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from collector.analysis.data.cells import TEXT, from_rows
+from collector.analysis.data.dataset import Dataset
+from collector.analysis.findings.answer import Answer, answer
+from collector.analysis.findings.finding import Finding
+from collector.analysis.findings.idle_device import IdlePart
+from collector.analysis.hardware.utilisation import Utilisation, utilisation
+from collector.analysis.lines.leading import leading_lines, phase_shares
+from collector.analysis.lines.line_time import line_times
+from collector.analysis.lines.phase_time import phase_times
+from collector.analysis.text import table_lines
+from collector.analysis.timing import pooled
+from collector.text.printable import printable
+from collector.text.units import duration
+
+SHOWN_EVIDENCE, SHOWN_DEVICES = 9, 2
+
+
+@attrs.frozen(kw_only=True)
+class Explanation:
+    """All that `why` says, before it is made text."""
+
+    answer: Answer
+    time: list[str]  # sentences on where it goes
+    hardware: Utilisation | None
+
+    @property
+    def not_checked(self) -> list[str]:
+        hardware = self.hardware
+        if hardware is None:
+            flops = "FLOP/s: no matrix product, convolution or attention was timed with its shapes."
+            return self.answer.not_checked + [flops] * bool(self.answer.scope)
+        if hardware.peak_tflops is None:
+            what = hardware.device or "this hardware"
+            return [
+                *self.answer.not_checked,
+                f"Utilisation: the peak of {what} is not known. Give --peak-tflops.",
+            ]
+        return self.answer.not_checked
+
+
+def explain(dataset: Dataset) -> Explanation:
+    found = dataset.once(answer)
+    if not found.scope:
+        return Explanation(answer=found, time=[], hardware=None)
+    return Explanation(
+        answer=found, time=list(_time_sentences(dataset)), hardware=utilisation(dataset)
+    )
+
+
+def _time_sentences(dataset: Dataset) -> Iterator[str]:
+    times = dataset.once(phase_times)
+    spent = phase_shares(times)
+    if spent:
+        shares = (
+            f"{name} {ns / sum(spent.values()):.0%}"
+            for name, ns in spent.items()
+            if ns >= sum(spent.values()) / 200
+        )
+        yield f"The host's time goes to: {', '.join(shares)}."
+    lines = leading_lines(dataset.once(line_times), spent, any(each.steps for each in times))
+    for row in lines.slice(0, 1).to_pylist():
+        text = f": {row['Text']}" if row["Text"] else "."
+        start = f"The dearest line has {row['Share(%)']:.0f}% (mostly {row['Mostly']})"
+        yield f"{start}, at {row['Line']}{text}"
+    if operators := pooled.operators(dataset, 3).to_pylist():
+        whose = "the device's" if dataset.has_device_tasks else "operators'"
+        shares = (f"{row['Operator']:.60} {row['Share(%)']:.0f}%" for row in operators)
+        yield f"Of {whose} time: {', '.join(shares)}."
+
+
+def finding_lines(findings: list[Finding], width: int, *, is_brief: bool = False) -> Iterator[str]:
+    """Numbered. Users' lines are long, and are never broken in a word."""
+
+    def wrapped(text: str, start: str) -> list[str]:
+        options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
+        options["subsequent_indent"] = " " * (5 if start.isspace() else 3)
+        return textwrap.wrap(printable(text), width, initial_indent=start, **options)
+
+    for number, finding in enumerate(findings, 1):
+        yield from wrapped(finding.text, f"{number}. ")
+        if not is_brief:
+            for each in finding.evidence[:SHOWN_EVIDENCE]:
+                yield from wrapped(each, "   ")
+            yield from wrapped(f"Try: {finding.advice}", "   ") if finding.advice else ()
+
+
+def explanation_lines(view: Explanation, width: int) -> Iterator[str]:
+    def wrapped(*sentences: str) -> Iterator[str]:
+        return (line for each in sentences for line in textwrap.wrap(printable(each), width))
+
+    found = view.answer
+    yield from finding_lines(found.findings, width) if found.findings else [found.verdict]
+    yield from _idle_lines(found.idle, width)
+    if view.time or view.hardware:
+        yield ""
+        yield from wrapped(*view.time, *(view.hardware.sentences() if view.hardware else ()))
+    yield ""
+    yield from wrapped(found.scope)
+    for each in view.not_checked:
+        yield from wrapped(
+            f"Not checked: {each if each[:3] in ('NaN', 'FLO') else each[0].lower() + each[1:]}"
+        )
+
+
+def _idle_lines(parts: list[IdlePart], width: int) -> Iterator[str]:
+    devices = collections.defaultdict(list)
+    for part in parts:
+        devices[part.rank, part.device].append(part)
+    ordered = sorted(
+        devices.values(), key=lambda own: -sum(n.time_ns for n in own) / own[0].wall_ns
+    )
+    for own in ordered[:SHOWN_DEVICES]:
+        first, idle_ns = own[0], sum(each.time_ns for each in own)
+        rows = [
+            (n.text, duration(n.time_ns / n.steps), f"{n.time_ns / n.wall_ns:.1%}", n.place)
+            for n in own
+        ]
+        rows.append(
+            ("in all", duration(idle_ns / first.steps), f"{idle_ns / first.wall_ns:.1%}", "")
+        )
+        title = f"Device {first.device} of rank {first.rank} is idle for"
+        names = (title, "A step" if first.steps > 1 else "Time", "Share", "Largest part")
+        yield ""
+        yield from table_lines(from_rows(dict.fromkeys(names, TEXT), rows), width)
+    if len(ordered) > SHOWN_DEVICES:
+        yield f"--format json has the other {len(ordered) - SHOWN_DEVICES:,} devices."

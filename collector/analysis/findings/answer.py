@@ -1,0 +1,69 @@
+"""Runs the rules. The terminal, JSON, Python, events and the page only show what this gives."""
+
+import attrs
+import numpy as np
+
+from collector.analysis.data.dataset import Dataset
+from collector.analysis.findings.evidence import Evidence
+from collector.analysis.findings.finding import Finding, ranked
+from collector.analysis.findings.idle_device import IdlePart, idle_parts
+from collector.analysis.findings.registry import RULES
+from collector.text.units import counted, duration
+
+
+@attrs.frozen(kw_only=True)
+class Answer:
+    """A run's findings, ranked, and what they cover."""
+
+    findings: list[Finding]
+    not_checked: list[str]
+    scope: str  # empty if no time was looked at
+    idle: list[IdlePart]
+    failures: dict[str, Exception]  # of rules, by their names
+
+    @property
+    def verdict(self) -> str:
+        """What to say where there are no findings."""
+        if self.scope and not self.failures:
+            return "Nothing stands out in what was checked."
+        return "Nothing can be told of why this run is slow."
+
+
+def answer(dataset: Dataset) -> Answer:
+    """Ask through `dataset.once`."""
+    return dataset.apply(_answer)
+
+
+def _answer(dataset: Dataset) -> Answer:
+    run, failures = Evidence(dataset), {}
+    results: list[Finding | str] = []
+    for rule in RULES:
+        try:
+            results += rule(run)
+        except Exception as error:  # damaged data must not hide what the other rules find
+            failures[rule.__name__] = error
+            results.append(f"{rule.__name__.replace('_', ' ').capitalize()}: that rule failed.")
+    return Answer(
+        findings=ranked([each for each in results if isinstance(each, Finding)]),
+        not_checked=list(dict.fromkeys(each for each in results if isinstance(each, str))),
+        scope="" if failures else _scope(run),
+        idle=[] if failures else idle_parts(run),
+        failures=failures,
+    )
+
+
+def _scope(run: Evidence) -> str:
+    if not run.judged:
+        return ""
+    ranks = {each.account.loop.rank for each in run.judged}
+    whose = f" of {counted(len(ranks), 'rank')}" if len(ranks) > 1 else f" of rank {min(ranks)}"
+    whose = whose if run.has_ranks else ""
+    if not run.judged[0].account.loop.has_steps:
+        length = duration(max(each.mean_ns for each in run.judged))
+        return f"This covers {length}{whose}, with no steps."
+    steps = np.unique(np.concatenate([each.steps for each in run.judged]))
+    chosen = max(int(run.is_chosen(each.account).sum()) for each in run.judged)
+    left_out = chosen - max(len(each.rows) for each in run.judged)
+    which = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]:,} to {steps[-1]:,}"
+    warm_up = f", after {counted(left_out, 'step')} of warm-up" if left_out else ""
+    return f"This covers {which}{whose}{warm_up}."

@@ -1,0 +1,83 @@
+"""Finds memory that keeps growing."""
+
+import attrs
+import numpy as np
+
+from collector.analysis.data.columns import pick
+from collector.analysis.findings.evidence import Evidence
+from collector.analysis.findings.finding import LEAK, Finding
+from collector.analysis.findings.registry import Results, rule
+from collector.analysis.memory import host, view, words
+from collector.analysis.memory.growth import rising_floors
+from collector.analysis.memory.holders import process_fields
+from collector.analysis.memory.leaks import by_pool, leaks
+from collector.analysis.memory.records import process_memories
+from collector.analysis.memory.series import memory_lines
+from collector.text.units import duration, size
+
+
+@rule
+def growing_memory(run: Evidence) -> Results:
+    pools = by_pool(run.dataset.once(leaks))
+    # Ranks and workers that leak alike make one finding.
+    for where in list(dict.fromkeys(each[0].where for each in pools))[:3]:
+        alike = [each for each in pools if each[0].where == where]
+        fields: list[words.Fields] = list(map(attrs.asdict, alike[0]))
+        first, *rest = words.leak_sentences(fields, is_named=run.has_ranks)
+        more = [f"So it does in {len(alike) - 1} more processes."] if len(alike) > 1 else []
+        yield Finding(
+            kind=LEAK,
+            text=first,
+            where=where,
+            evidence=(*rest, *more),
+            advice=words.LEAK_REMEDY,
+            ranks=[each[0].rank for each in alike],
+        )
+    if not pools and (found := _untracked(run) or _totals(run)):
+        yield found
+    yield from (each for each in view.not_checked(run.dataset) if not each.startswith("The peak"))
+
+
+def _untracked(run: Evidence) -> Finding | None:
+    for process in run.dataset.once(process_memories):
+        growth = host.untracked_growth(process) if process.devices and not process.gap else None
+        has_steps = any(each.loop.has_steps for each in run.accounts)
+        if growth and growth.is_steady and has_steps:  # without steps, it may be loading a model
+            is_named = run.has_ranks or process.role
+            whose = f"The memory of {words.who(process_fields(process))}" if is_named else "Memory"
+            rate = f"{size(1e9 * growth.size_bytes / growth.duration_ns)} a second"
+            rate = f"{size(growth.bytes_per_step)} a step" if growth.bytes_per_step else rate
+            return Finding(
+                kind=LEAK,
+                text=f"{whose} grows by {rate}, outside tensors.",
+                evidence=(
+                    words.growth_sentence(attrs.asdict(growth)),
+                    f"That is {words.UNTRACKED}.",
+                ),
+                advice="Look for kept arrays or objects, with tracemalloc or memray.",
+                ranks=[process.client.rank],
+            )
+    return None
+
+
+def _totals(run: Evidence) -> Finding | None:
+    """For processes that have nothing better. Start-up is left out."""
+    known = run.dataset.once(process_memories)
+    begun = {
+        each.account.loop.rank: int(each.when.low[0]) for each in run.judged if each.steps[0] >= 0
+    }
+    for name, own in memory_lines(run.dataset.table("memory")):
+        process = known[int(own["process"][0])]
+        if process.role or (int(own["device"][0]) in process.devices and not process.gap):
+            continue
+        own = pick(own, own["time_ns"] >= begun.get(process.client.rank, 0))
+        if process.gap is None and (rise := rising_floors(own["size_bytes"])):
+            low, high = (size(own["size_bytes"][at]) for at in rise)
+            passed = duration(np.ptp(own["time_ns"][list(rise)]))
+            rose = f"its floor rose from {low} to {high} in {passed}"
+            return Finding(
+                kind=LEAK,
+                text=f"Memory keeps growing. On {name}, {rose}.",
+                advice="See `collector memory`.",
+            )
+    return None

@@ -1,0 +1,212 @@
+"""Finds what takes a large share of the host's time: a wait for data, a line, saving and so on.
+
+Where a device's kernels were seen, the host's time costs only as far as the device waits for it.
+That is `idle_device.py`'s matter.
+"""
+
+import numpy as np
+
+from collector.analysis.causes import cause
+from collector.analysis.causes.account import Spent, by_subject
+from collector.analysis.causes.busy_lines import THREAD, busy_lines, dearest
+from collector.analysis.causes.cause import Cause, Doing
+from collector.analysis.causes.comparison import Laps
+from collector.analysis.causes.describe import describe, placed
+from collector.analysis.causes.small_work import small_work
+from collector.analysis.findings import recurrence
+from collector.analysis.findings.evidence import Evidence
+from collector.analysis.findings.finding import Finding, caused
+from collector.analysis.findings.registry import Results, rule
+from collector.text.units import duration
+
+NOTABLE_SHARE = 0.15
+SHARE_WITHOUT_STEPS = 0.3  # where set-up cannot be told from the work
+GARBAGE_SHARE, RECOMPILING_SHARE = 0.1, 0.03
+LEAST_NS, LEAST_A_STEP_NS, LONG_NS = 100_000_000, 1_000_000, 500_000_000
+CALL_NS = 15_000  # what calling an operator may cost the line that does
+TINY_SHARE, TINY_COUNT = 0.5, 500
+OUTSIDE_SHARE = 0.3
+
+_NOUNS = {
+    cause.DATA: "is a wait for data",
+    cause.PYTHON: "goes to Python code",
+    cause.NATIVE: "goes to a call outside torch",
+    cause.WAITING: "is a wait",
+    cause.EVALUATION: "goes to evaluation",
+    cause.CHECKPOINT: "goes to checkpoints",
+    cause.GARBAGE: "goes to garbage collection",
+    cause.COMPILATION: "goes to recompiling",
+    cause.GIL: "is a wait for the GIL",
+    cause.TINY: "goes to many tiny operators",
+}
+_INTERLUDES = (cause.EVALUATION, cause.CHECKPOINT)
+
+
+@rule
+def steady_costs(run: Evidence) -> Results:
+    if not run.judged:
+        return
+    spent = [each.mean_spent() for each in run.judged]
+    mean = Spent()
+    for each in spent:
+        mean.update({doing: ns // len(spent) for doing, ns in each.items()})
+    step_ns = float(np.mean([each.mean_ns for each in run.judged]))
+    is_hidden = bool(run.idle) or mean[Doing(cause.DEVICE)] > step_ns / 10
+    gil = None if is_hidden else _wait_for_the_gil(run, mean, step_ns)
+    yield from filter(None, [gil])
+    for doing, ns in by_subject(mean).most_common(10):
+        is_seen_here = doing.activity in _INTERLUDES or not is_hidden
+        if doing.activity in _NOUNS and doing.activity != cause.COMPILATION and is_seen_here:
+            own = [
+                sum(n for each, n in part.items() if each.subject == doing.subject)
+                for part in spent
+            ]
+            laps = run.judged[int(np.argmax(own))]
+            if _is_notable(doing, ns, step_ns, laps) and not (
+                gil and _calls_operators(laps, doing)
+            ):
+                yield _finding(run, laps, doing, ns, step_ns)
+    if not is_hidden:
+        yield from _small_work(run, step_ns)
+
+
+def _is_notable(doing: Doing, ns: float, step_ns: float, laps: Laps) -> bool:
+    loop, total_ns = laps.account.loop, ns * len(laps.rows)
+    share = GARBAGE_SHARE if doing.activity == cause.GARBAGE else NOTABLE_SHARE
+    share = share if loop.has_steps else SHARE_WITHOUT_STEPS
+    if ns < share * step_ns or total_ns < LEAST_NS or ns < LEAST_A_STEP_NS:
+        return False
+    if doing.activity == cause.GARBAGE:  # any job has a long pause or two
+        pauses = laps.when.within(loop.layers[cause.GARBAGE])
+        return total_ns >= LONG_NS or int(np.sum(pauses.lengths > 5_000_000)) >= 4
+    if doing.activity == cause.WAITING:
+        return not _is_idle(laps, doing)
+    if doing.activity in (cause.PYTHON, cause.NATIVE) and _calls_operators(laps, doing):
+        calls = small_work(laps).calls
+        count = sum(
+            n for place, n in calls.items() if Doing(doing.activity, place).subject == doing.subject
+        )
+        return ns - CALL_NS * count >= share * step_ns
+    return True
+
+
+def _calls_operators(laps: Laps, doing: Doing) -> bool:
+    return doing.place.line in laps.account.loop.places.operator_lines
+
+
+def _is_idle(laps: Laps, doing: Doing) -> bool:
+    """A server that waits for a request, or a process without steps that waits for its workers."""
+    loop = laps.account.loop
+    is_waiting = ~loop.looks["running"] & laps.when.holds(loop.looks["time_ns"])
+    stacks = map(loop.places.catalog.stack, np.unique(loop.looks["stack"][is_waiting]).tolist())
+    own = [each for each in stacks if loop.places.of(each) == doing.place]
+    if not loop.has_steps:
+        return any(each.waits_for_others for each in own)
+    return any(each.innermost and each.innermost.function == "accept" for each in own)
+
+
+def _finding(run: Evidence, laps: Laps, doing: Doing, ns: float, step_ns: float) -> Finding:
+    loop, series = laps.account.loop, laps.account.series(doing.subject)[laps.rows]
+    found = describe(loop, doing, laps.when)
+    is_even = np.median(series) >= series.mean() / 2 or doing.activity not in cause.LAYERS
+    is_even &= np.count_nonzero(series) >= len(series) / 2 or ns < 10 * LEAST_A_STEP_NS
+    when = ""
+    if loop.has_steps and not is_even:
+        has = series > series.max() / 4
+        steps = laps.steps[has] - (doing.activity in _INTERLUDES)
+        often = recurrence.period(steps, laps.when.low[has])
+        word = "after" if doing.activity in _INTERLUDES else "in"
+        where = (
+            f"{word} {often} ({recurrence.listed(steps)})"
+            if often
+            else f"{word} {recurrence.listed(steps)}"
+        )
+        when = (
+            f"It takes {duration(series[has].mean())}, {where.replace(f'{word} about', 'about')}."
+        )
+    return _with_share(run, laps, found, ns, step_ns, when)
+
+
+def _with_share(
+    run: Evidence, laps: Laps, found: Cause, ns: float, step_ns: float, when: str = ""
+) -> Finding:
+    activity, count = found.doing.activity, len(laps.rows)
+    is_each = laps.account.loop.has_steps and not when
+    part, whole = (duration(each * (1 if is_each else count)) for each in (ns, step_ns))
+    of = "each step" if is_each else "the time"
+    headline = f"{min(ns / step_ns, 1):.0%} of {of} {_NOUNS[activity]}: {part} of {whole}. {when}"
+    ranks = f"That is the mean of the ranks. Rank {laps.account.loop.rank} has the most."
+    has_ranks = run.has_ranks and len(run.judged) > 1
+    return caused(activity, headline.strip(), found, ranks * has_ranks, cost_ns=ns * count)
+
+
+def _wait_for_the_gil(run: Evidence, mean: Spent, step_ns: float) -> Finding | None:
+    """An operator lets go of the GIL, and its line has to get that back."""
+    laps = run.judged[0]
+    ns = sum(
+        n
+        for each, n in mean.items()
+        if each.activity == cause.WAITING and _calls_operators(laps, each)
+    )
+    if ns < NOTABLE_SHARE * step_ns or ns * len(laps.rows) < LEAST_NS:
+        return None
+    lines = busy_lines(laps.account.loop, laps.when, holding_gil=True)
+    held_ns = sum(each for busy, each in lines.items() if busy.who == THREAD)
+    if not (found := dearest(lines, THREAD)) or held_ns < 0.7 * ns * len(laps.rows):
+        return None
+    place, advice = found[0].place, "Move that thread's work to another process."
+    because = Cause(Doing(cause.GIL, place), placed("Another thread runs Python", place), advice)
+    return _with_share(run, laps, because, ns, step_ns)
+
+
+def _small_work(run: Evidence, step_ns: float) -> Results:
+    laps = run.judged[0]
+    loop, work = laps.account.loop, small_work(laps)
+    for place, share in work.outside.most_common(1):
+        if share >= OUTSIDE_SHARE and share * laps.when.total >= LEAST_NS:
+            found = describe(loop, Doing(cause.PYTHON, place), laps.when)
+            yield _with_share(run, laps, found, share * step_ns, step_ns)
+    count, share = work.tiny_calls.total(), work.tiny_shares.total()
+    if count >= TINY_COUNT and share >= TINY_SHARE and share * laps.when.total >= LEAST_NS:
+        [(place, _)] = work.tiny_shares.most_common(1)
+        each = " in a step" if loop.has_steps else ""
+        text = placed(f"There are {count:,.0f}{each}" + (", most of them" if place else ""), place)
+        advice = "Do the loop's work in a few large operators, or fuse it with torch.compile."
+        evidence = f"Their median takes {duration(work.tiny_ns)}."
+        found = Cause(Doing(cause.TINY, place), text, advice, (evidence,))
+        yield _with_share(run, laps, found, min(share, 1) * step_ns, step_ns)
+
+
+@rule
+def recompiling(run: Evidence) -> Results:
+    """In the warm-up too: a job that recompiles in each of its first steps is not warming up."""
+    found = []
+    for account in run.accounts:
+        series = account.series((cause.COMPILATION,))
+        is_later = run.is_chosen(account) & (account.loop.steps != 0)
+        found.append((float(series[is_later].sum()), account, series * is_later, is_later))
+    if not found:
+        return
+    total_ns, account, series, is_later = max(found, key=lambda each: each[0])
+    loop, whole_ns = account.loop, float(account.lengths[is_later].sum())
+    if total_ns < max(min(RECOMPILING_SHARE * whole_ns, LONG_NS), LEAST_NS):
+        return
+    steps = loop.steps[series > 0]
+    because = describe(loop, Doing(cause.COMPILATION), loop.laps.select(series > 0))
+    # Without a record of a recompilation, only one that comes late cannot be the first.
+    if steps.max() < 2 and (loop.has_steps or not because.doing.place):
+        return
+    headline = f"Recompiling takes {duration(total_ns)}, {total_ns / whole_ns:.0%} of the time"
+    headline += f", in {recurrence.listed(steps)}." if loop.has_steps else "."
+    headline = headline if because.doing.place else headline.replace("Recompiling", "Compiling")
+    alone = [n.loop.rank for ns, n, _, _ in found if ns > total_ns / 2]
+    if run.has_ranks and len(alone) < len(found):
+        headline += f" Rank {loop.rank} does, and the others wait for it."
+    yield caused(
+        cause.COMPILATION,
+        headline,
+        because,
+        cost_ns=total_ns,
+        steps=steps[steps >= 0],
+        ranks=alone * (len(alone) < len(found)),
+    )

@@ -1,0 +1,1 @@
+"""How much arithmetic a job does, and how near that comes to its hardware's limit."""

@@ -1,0 +1,102 @@
+"""How far a run is from its hardware's limit."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from collector.analysis.data.dataset import Dataset
+from collector.analysis.data.shape_text import readable
+from collector.analysis.hardware.peaks import Peak, peak_of
+from collector.analysis.hardware.rates import Work, arithmetic
+
+ROWS = 5
+
+
+@attrs.frozen(kw_only=True)
+class Rate:
+    """Of one operator with its shapes, or of one module."""
+
+    name: str
+    tflops: float
+    percent_of_peak: float | None
+    time_ns: int
+
+
+@attrs.frozen(kw_only=True)
+class Utilisation:
+    """For one device, or for the host. `covered_percent` of its busy time has counted FLOPs."""
+
+    device: str | None
+    peak_tflops: float | None
+    is_peak_given: bool
+    tflops: float  # over whole steps
+    percent_of_peak: float | None
+    counted: Rate  # while the counted operators run
+    covered_percent: float
+    shapes: list[Rate]  # the longest first
+    modules: list[Rate]
+
+    def sentences(self) -> Iterator[str]:
+        text = f"The job does {_rate(self.tflops)} over whole steps"
+        if self.peak_tflops is not None:
+            whose = (
+                "the given peak" if self.is_peak_given else f"the {self.device}'s dense 16-bit peak"
+            )
+            text += f", {self.percent_of_peak:.3g}% of {whose} of {_rate(self.peak_tflops)}"
+        yield f"{text}."
+        yield (
+            "That counts matrix products, convolutions and attention, which are "
+            f"{self.covered_percent:.0f}% of its busy time and reach {_words(self.counted)}."
+        )
+        for what, rates in (("shape", self.shapes), ("module", self.modules)):
+            for each in rates[:1]:
+                yield f"The longest {what}, {each.name}, reaches {_words(each)}."
+
+
+def _rate(tflops: float) -> str:
+    if tflops >= 1:
+        return f"{tflops:,.4g} TFLOP/s"
+    return f"{1e3 * tflops:.3g} GFLOP/s" if tflops >= 1e-3 else f"{1e6 * tflops:.3g} MFLOP/s"
+
+
+def _words(rate: Rate) -> str:
+    share = "" if rate.percent_of_peak is None else f" ({rate.percent_of_peak:.3g}% of the peak)"
+    return _rate(rate.tflops) + share
+
+
+def utilisation(dataset: Dataset) -> Utilisation | None:
+    """None if no counted operator was timed."""
+    found, peak, labels = dataset.once(arithmetic), dataset.once(peak_of), dataset.labels
+    counted = _rates(found.by(lambda _: ["all"]), peak)
+    if not counted or not found.wall_ns:
+        return None
+
+    def shape_of(label: int) -> str:
+        return f"{labels['name'][label].as_py()} {readable(labels['shapes'][label].as_py())}"
+
+    tflops = counted[0].tflops * counted[0].time_ns / found.wall_ns
+    return Utilisation(
+        device=peak.device,
+        peak_tflops=peak.tflops,
+        is_peak_given=peak.is_given,
+        tflops=tflops,
+        percent_of_peak=peak.percent(tflops),
+        counted=counted[0],
+        covered_percent=round(min(100 * counted[0].time_ns / max(found.busy_ns, 1), 100), 1),
+        shapes=_rates(found.by(lambda calls: [shape_of(calls.label)]), peak),
+        modules=_rates(found.by(lambda calls: [each.path for each in calls.modules[-1:]]), peak),
+    )
+
+
+def _rates(work: dict[Any, Work], peak: Peak) -> list[Rate]:
+    return [
+        Rate(
+            name=name,
+            tflops=each.tflops,
+            percent_of_peak=peak.percent(each.tflops),
+            time_ns=each.timed_ns,
+        )
+        for name, each in sorted(work.items(), key=lambda each: -each[1].timed_ns)[:ROWS]
+        if each.tflops
+    ]
