@@ -5,14 +5,14 @@ INSTALLED := pyproject.toml collector/client/_compiled_span.c $(wildcard collect
 # The install compiles no bytecode, and the tests start hundreds of interpreters.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test lint observer gpu-check torch-versions bench soak fuzz
+.PHONY: demo check test lint observer gpu-check torch-versions bench casebook soak fuzz
 
 demo: .venv/.product
 	$(BIN)/collector run -o runs/demo-$$$$ -- $(BIN)/python examples/numpy_job.py && \
 	$(BIN)/collector report runs/demo-$$$$ -o runs/demo.html
 
 # The tests that start a torch job, a browser or a compiler, and the longest of the others.
-NEEDS_TOOLS := frameworks gpu lines memory native report test_package.py test_docs.py promises \
+NEEDS_TOOLS := casebook frameworks gpu lines memory native report test_package.py test_docs.py promises \
 	handlers/test_faults.py handlers/test_true_faults.py handlers/test_fused.py handlers/test_stuck_ranks.py
 LONG := soak analysis/test_cluster.py cli/test_many_hosts.py service/transport \
 	service/test_operations.py service/test_strain.py analysis/test_timing.py store/test_retention.py
@@ -53,6 +53,9 @@ torch-%: | $(BIN)/python
 
 bench: .venv/.bench .venv/.hta
 	$(BIN)/python -m tests.benchmarks $(ONLY)
+
+casebook: .venv/.dev
+	$(BIN)/python -m tests.casebook $(ONLY)
 
 soak: .venv/.product
 	$(BIN)/python -m tests.soak $(or $(ROUNDS),200) $(or $(SEED),0)

@@ -43,6 +43,7 @@ class Config:
     node_timeout_s: float
     greeting_timeout_s: float
     max_clients: int
+    metrics_runs: int
 
 
 def load_config(
@@ -81,6 +82,7 @@ def load_config(
             node_timeout_s=_seconds(service, "node-timeout-s"),
             greeting_timeout_s=_seconds(service, "greeting-timeout-s"),
             max_clients=_count(service, "max-clients"),
+            metrics_runs=_count(service, "metrics-runs", least=0),
         )
     except InputError as error:
         raise InputError(f"{path or packaged}: {error}") from None
@@ -162,9 +164,10 @@ def _network(table: dict[str, Any], folder: Path) -> Network:
     return Network(**texts)
 
 
-def _count(table: dict[str, Any], key: str) -> int:
-    if type(value := table[key]) is not int or value < 1:
-        raise InputError(f"{key} must be a whole number above 0, not {value!r}.")
+def _count(table: dict[str, Any], key: str, least: int = 1) -> int:
+    if type(value := table[key]) is not int or value < least:
+        what = "a whole number above 0" if least else "a whole number, 0 or more"
+        raise InputError(f"{key} must be {what}, not {value!r}.")
     return value
 
 

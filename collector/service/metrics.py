@@ -1,4 +1,4 @@
-"""The service's status as Prometheus metrics. They name no run, host or user."""
+"""The service's status and its recent runs as Prometheus metrics. They name no host or user."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -10,14 +10,18 @@ from prometheus_client.registry import Collector
 
 from collector.errors import InputError
 from collector.protocol.transport.address import host_and_port
+from collector.service.pipeline.run_figures import TROUBLES, RunFigures
 
 
 @contextlib.contextmanager
-def serve_metrics(where: str, status: Callable[[], dict[str, Any]]) -> Iterator[str]:
+def serve_metrics(
+    where: str, status: Callable[[], dict[str, Any]], runs: Callable[[], list[RunFigures]]
+) -> Iterator[str]:
     """On a thread, for the length of the block. Gives the URL. Raises InputError."""
     host, port = host_and_port(where)
     registry = prometheus_client.CollectorRegistry()
     registry.register(_Status(status))
+    registry.register(_Runs(runs))
     prometheus_client.ProcessCollector(registry=registry)
     try:
         server, _ = prometheus_client.start_http_server(port, host, registry)
@@ -62,6 +66,39 @@ class _Status(Collector):
         }
         for name, (text, value) in gauges.items():
             yield GaugeMetricFamily(f"collector_{name}", text, value)
+
+
+class _Runs(Collector):
+    """Gives Prometheus each recent run's figures. A run has at most 16 series."""
+
+    def __init__(self, runs: Callable[[], list[RunFigures]]) -> None:
+        self._runs = runs
+
+    def collect(self) -> Iterator[Metric]:
+        def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"collector_run_{name}", text, labels=["run", *labels])
+
+        is_open = gauge("open", "1 while it has clients.")
+        step = gauge("step", "Its latest step.")
+        length = gauge("step_seconds", "The median of its last steps.")
+        phases = gauge("phase_seconds", "In a mean one of its last steps.", "phase")
+        memory = gauge("memory_bytes", "Of its fullest process, and device.", "on")
+        faults = CounterMetricFamily("collector_run_faults", "Its faults.", labels=["run", "kind"])
+        for run in self._runs():
+            own = run.figures
+            found: list[tuple[GaugeMetricFamily | CounterMetricFamily, list[str], float | None]] = [
+                (is_open, [], run.is_open),
+                (step, [], own.step),
+                (length, [], own.step_s),
+                (memory, ["host"], own.host_bytes),
+                (memory, ["device"], own.device_bytes),
+                *((phases, [name], seconds) for name, seconds in own.phases_s.items()),
+                *((faults, [kind], run.troubles.get(kind, 0)) for kind in TROUBLES),
+            ]
+            for family, labels, value in found:
+                if value is not None:
+                    family.add_metric([run.name, *labels], value)
+        yield from (is_open, step, length, phases, memory, faults)
 
 
 def _counter(name: str, text: str, label: str, values: dict[str, int]) -> Metric:

@@ -13,7 +13,7 @@ import trio
 
 from collector.errors import InputError
 from collector.service.config import Config
-from collector.service.pipeline.events import Event
+from collector.service.finding_events import FindingEvents
 from collector.service.pipeline.open_run import MAX_SEALS, OpenRun
 from collector.service.pipeline.subscribers import Hub
 from collector.store import layout, pruning, seal
@@ -40,6 +40,7 @@ class Runs:
         self.seal_slots = trio.Semaphore(MAX_SEALS)
         self.node_failures: collections.Counter[str] = collections.Counter()
         self._single = single
+        self._findings = FindingEvents(hub)
         self.owner: str | None = None
         self._locks: weakref.WeakValueDictionary[str, trio.Lock] = weakref.WeakValueDictionary()
         self._prune_now = trio.Event()
@@ -84,6 +85,7 @@ class Runs:
             chores.start_soon(self._keep_pruning)
             yield
             chores.cancel_scope.cancel()
+            self._findings.stop()
 
     def set_config(self, config: Config) -> None:
         self.config = config
@@ -120,7 +122,7 @@ class Runs:
                     if self.open.get(name) is run:
                         del self.open[name]
                     _log.info("run %r closed", name)
-                    self.hub.publish(Event(kind="run_closed", run=name, path=run.part.run))
+                    self._findings.closed(name, run.part.run, self.nursery)
                     self._prune_now.set()
 
     def _lock(self, name: str) -> trio.Lock:
@@ -139,13 +141,14 @@ class Runs:
         part = await trio.to_thread.run_sync(open_part)
         run = self.open[name] = OpenRun(name, part, self.config.nodes, self, slurm_job or None)
         _log.info("run %r opened in %s", name, run.part.folder)
-        self.hub.publish(Event(kind="run_opened", run=name, path=folder))
+        self._findings.opened(name, folder)
         await run.new_chain().notify("run_opened", run.context)
         return run
 
     async def _keep_tending(self) -> None:
         while True:
             await trio.sleep(TEND_INTERVAL_S)
+            self._findings.look_if_due(self.nursery)
             for name in list(self.open):
                 async with self._lock(name):
                     if name in self.open:

@@ -27,6 +27,7 @@ from collector.protocol.packets import (
 from collector.protocol.transport.address import Address
 from collector.service.config import Config
 from collector.service.pipeline.activity import pool_hottest
+from collector.service.pipeline.run_figures import RunFigures
 from collector.service.pipeline.subscribers import Hub
 from collector.service.runs import Runs
 from collector.service.sessions.clients import Clients
@@ -213,6 +214,10 @@ class Service:
         if text not in self._logged_at and len(self._logged_at) < 100:
             self._logged_at[text] = now
             _log.warning("%s", text)
+
+    def run_figures(self) -> list[RunFigures]:
+        clients = ((each.run_name, each.figures()) for each in self.clients.sessions.values())
+        return self.hub.recent_runs.latest(clients, self.config.metrics_runs)
 
     def status(self, *, activity: bool = False, run: str | None = None) -> dict[str, Any]:
         clients = [

@@ -26,16 +26,21 @@ class Busy(NamedTuple):
     place: Place
 
 
+def helpers_of(loop: Loop) -> list[int]:
+    """The processes that work for its rank."""
+    return [
+        at
+        for at, each in enumerate(loop.dataset.once(processes))
+        if each.role != MAIN and loop.dataset.clients[at].rank == loop.rank
+    ]
+
+
 def busy_lines(
     loop: Loop, when: Stretches, *, holding_gil: bool = False
 ) -> collections.Counter[Busy]:
     """Nanoseconds, without waits for others. With `holding_gil`, only those of running Python."""
     dataset, known = loop.dataset, loop.dataset.once(places)
-    helpers = [
-        at
-        for at, each in enumerate(dataset.once(processes))
-        if each.role != MAIN and dataset.clients[at].rank == loop.rank
-    ]
+    helpers = helpers_of(loop)
     found: collections.Counter[Busy] = collections.Counter()
 
     def add(client: int, is_own: int, stack: Stack, ns: int) -> None:

@@ -4,10 +4,18 @@ import collections
 import os
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import pyarrow.compute as pc
 
 from collector.analysis.causes import cause
-from collector.analysis.causes.busy_lines import OWN, PROCESS, THREAD, busy_lines, dearest
+from collector.analysis.causes.busy_lines import (
+    OWN,
+    PROCESS,
+    THREAD,
+    busy_lines,
+    dearest,
+    helpers_of,
+)
 from collector.analysis.causes.cause import Cause, Doing, Place
 from collector.analysis.causes.loop import Loop
 from collector.analysis.causes.stretches import Stretches
@@ -70,11 +78,26 @@ def starts_a_loader(loop: Loop, when: Stretches) -> Stretches:
     return when.within(loop.covered_by(loop.dataset.labels.is_in("name", LOADER_START)))
 
 
+def _between_epochs(loop: Loop, when: Stretches) -> Stretches:
+    """A loader's start, with the waits before and after it: for its end, and its first batch."""
+    starts = loop.covered_by(loop.dataset.labels.is_in("name", LOADER_START))
+    waits = loop.layers[cause.DATA].without(starts)
+    following = np.searchsorted(waits.low, starts.high)
+    is_beside = np.isin(np.arange(len(waits.low)), [following - 1, following])
+    return when.within(starts.joined(waits.select(is_beside)))
+
+
 def _data(loop: Loop, doing: Doing, when: Stretches) -> Cause:
-    if starts_a_loader(loop, when).total > when.total / 2:
-        text = "Most of the wait is for a loader to start."
-        return Cause(doing, text, "Give the DataLoader persistent_workers=True, or longer epochs.")
     lines = busy_lines(loop, when)
+    # The line that asks for a batch has the time in which the loader forks and joins.
+    loading_ns = sum(ns for busy, ns in lines.items() if busy.who != OWN)
+    has_workers = bool(loading_ns or helpers_of(loop))
+    is_starting = starts_a_loader(loop, when).total > when.total / 2
+    if has_workers and loading_ns < when.total / 3:
+        is_starting = _between_epochs(loop, when).total > when.total / 2
+    if is_starting:
+        text = "Most of the wait is for a loader to start and to end."
+        return Cause(doing, text, "Give the DataLoader persistent_workers=True, or longer epochs.")
     is_own = sum(ns for busy, ns in lines.items() if busy.who == OWN) > when.total / 3
     found = dearest(lines, OWN) if is_own else dearest(lines, PROCESS) or dearest(lines, THREAD)
     if found is None:

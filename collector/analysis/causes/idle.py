@@ -48,6 +48,7 @@ class Idle:
     after_drains: Spent  # what the host did in the time that is charged to waits
     tasks: int
     task_ns: float  # the median
+    queued_ns: Times  # the length of each gap, after its task was launched
 
     @property
     def idle_ns(self) -> int:
@@ -68,7 +69,8 @@ def idle_of(loop: Loop, time: DeviceTime, is_chosen: Mask) -> Idle | None:
     host = _Host(loop, spans, time.device)
     task, launched_ns = host.ending(gaps)
     waited = Stretches(gaps.low, np.clip(launched_ns, gaps.low, gaps.high))
-    parts[Doing(cause.QUEUED)] = gaps.total - waited.total
+    queued_ns = gaps.lengths - waited.lengths
+    parts[Doing(cause.QUEUED)] = int(queued_ns.sum())
     task, waited = task[waited.lengths > 0], waited.select(waited.lengths > 0)
     waits = host.draining_waits(gaps)
     pieces = waited.cut_at(*loop.layers.values(), waits, *host.edges())
@@ -101,6 +103,7 @@ def idle_of(loop: Loop, time: DeviceTime, is_chosen: Mask) -> Idle | None:
         times=times,
         after_drains=+after_drains,
         tasks=len(lengths),
+        queued_ns=queued_ns,
         task_ns=float(np.median(lengths)) if len(lengths) else 0,
     )
 

@@ -10,6 +10,7 @@ from collector.analysis.data.dataset import Dataset
 from collector.analysis.lines.stacks import NO_CATALOG, Catalog, Line, Stack, catalogs
 
 _APART_NS = 10_000_000  # a longer row is several looks that saw the same
+_NAMELESS = ("<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>", "<lambda>")
 
 
 def samples(dataset: Dataset) -> Columns:
@@ -17,7 +18,7 @@ def samples(dataset: Dataset) -> Columns:
     table = dataset.narrowed(steps=None).table("python_samples")
     rows = {name: numbers(table[name], 0) for name in ("thread", "stack", "time_ns", "duration_ns")}
     rows |= {name: numbers(table[name], False) for name in ("running", "native")}
-    return rows | {"client": numbers(table["process"])}
+    return rows | {"client": numbers(table["process"]), "step": numbers(table["step"])}
 
 
 def as_looks(rows: Columns) -> Columns:
@@ -38,7 +39,8 @@ class Places:
 
     @functools.cached_property
     def operator_lines(self) -> set[Line | None]:
-        return {site.stack.line for site in self.catalog.sites.values()}
+        lines = (site.stack.line for site in self.catalog.sites.values())
+        return {line and _plainly_named(line) for line in lines}
 
     @functools.cached_property
     def _drivers(self) -> set[Line | None]:
@@ -51,10 +53,19 @@ class Places:
         line, own = stack.line, stack.own_line
         if own and self.catalog.sites and not stack.passes_torch and own not in self._drivers:
             line = own
-        return Place(line, line and self.catalog.statement(line), None if own == line else own)
+        if line is None:
+            return Place()
+        called_from = None if own == line else own
+        return Place(_plainly_named(line), self.catalog.statement(line), called_from)
 
     def of_site(self, number: int) -> Place:
         return self.of(self.catalog.site(number).stack)
+
+
+def _plainly_named(line: Line) -> Line:
+    """A comprehension or a lambda is part of the function that it is written in."""
+    named = (each for each in reversed(line.function.split(".<locals>.")) if each not in _NAMELESS)
+    return line._replace(function=next(named, "<module>"))
 
 
 def places(dataset: Dataset) -> list[Places]:

@@ -14,7 +14,7 @@ from collector.text.units import duration, size
 # The ways in which time is taken from a process, each with what to say and what to try.
 TAKEN = {
     "throttled_ns": ("its cgroup throttled it", "Raise its CPU limit, or use fewer threads."),
-    "stopped_ns": ("it was stopped, by a signal or a debugger", "Find what stops it."),
+    "stopped_ns": ("a signal or a debugger stopped it", "Find what stops it."),
     "queued_ns": ("it waited for a core", "Give the job cores of its own."),
     "stolen_ns": ("the hypervisor took its cores", "Use a machine with dedicated cores."),
 }
@@ -65,10 +65,14 @@ class Pressure:
     def taken_ns(self) -> float:
         return max(self.extra[name] for name in TAKEN)
 
+    @property
+    def way(self) -> str:
+        """Which of TAKEN it was. What is throttled also waits for a core, so the first counts."""
+        return next(each for each in TAKEN if self.extra[each] >= 0.8 * self.taken_ns)
+
     def as_cause(self, laps: int) -> Cause:
-        name = next(each for each in TAKEN if self.extra[each] >= 0.8 * self.taken_ns)
-        what, advice = TAKEN[name]
-        text = f"That was the machine: {what} for {duration(self.extra[name] / laps)} longer."
+        what, advice = TAKEN[self.way]
+        text = f"That was the machine: {what} for {duration(self.extra[self.way] / laps)} of it."
         return Cause(Doing(cause.MACHINE), text, advice)
 
     def signs(self, excess_ns: float) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from collector.analysis.compare.lines import LineCost, line_costs
 from collector.analysis.data.columns import Mask
 from collector.analysis.data.dataset import Dataset
 from collector.analysis.data.sample import Sample, nearest_above, take_sample
@@ -39,6 +40,7 @@ class Costs:
     step_ns: NDArray[np.float64]  # of every step after the warm-up
     warm_up: int
     parts: dict[Key, Cost]
+    lines: dict[tuple[str, ...], LineCost] = attrs.Factory(dict)
 
 
 def costs(dataset: Dataset) -> Costs:
@@ -46,17 +48,23 @@ def costs(dataset: Dataset) -> Costs:
     skipped = warm_up(found, lengths)
     if not len(found):
         return Costs(lengths, 0, {})
-    parts = dataset.apply(functools.partial(_parts, found[skipped:], len(found)))
-    return Costs(lengths[skipped:], skipped, parts)
+    parts, lines = dataset.apply(functools.partial(_parts, found[skipped:], len(found)))
+    return Costs(lengths[skipped:], skipped, parts, lines)
 
 
-def _parts(steps: NDArray[np.int64], all_steps: int, dataset: Dataset) -> dict[Key, Cost]:
+def _parts(
+    steps: NDArray[np.int64], all_steps: int, dataset: Dataset
+) -> tuple[dict[Key, Cost], dict[tuple[str, ...], LineCost]]:
     sample = take_sample(dataset, steps, all_steps, MAX_STEPS)
-    parts = dict(_host_costs(dataset, sample))
+    parts, lines = dict(_host_costs(dataset, sample)), line_costs(dataset, sample, on_device=False)
     if len(windows := dataset.table("windows")["step"].drop_null().to_numpy()):
         steps = np.intersect1d(steps, windows)  # only those have kernels
         sample = take_sample(dataset, steps, all_steps, MAX_STEPS)
-    return parts | dict(_device_costs(dataset, sample) if len(steps) else ())
+    if len(steps):
+        parts |= _device_costs(dataset, sample)
+        on_device = line_costs(dataset, sample, on_device=True)
+        lines |= {(*key, "kernels"): cost for key, cost in on_device.items()}
+    return parts, lines
 
 
 def _host_costs(dataset: Dataset, sample: Sample) -> Iterator[tuple[Key, Cost]]:

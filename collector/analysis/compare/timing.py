@@ -37,6 +37,7 @@ class Change:
     new_count: float
     from_count_us: float  # the part of the change that more or fewer calls explain
     from_cost_us: float
+    where: str | None = None  # of a line
 
 
 @attrs.frozen(kw_only=True)
@@ -49,9 +50,11 @@ class Timing:
     drift_percent: float  # by which all the host's operators changed alike
     steps: tuple[int, int]
     warm_up_steps: tuple[int, int]
+    lines: list[Change] = attrs.Factory(list)  # beyond noise, the largest first
 
 
-def compare_timing(base: Costs, new: Costs) -> Timing:
+def compare_timing(base: Costs, new: Costs, *, is_same_work: bool = True) -> Timing:
+    """Only where shapes and threads are the same may the machine be why all operators changed."""
     counts = len(base.step_ns), len(new.step_ns)
     a, b = (Cost(each.step_ns, np.ones(len(each.step_ns))) for each in (base, new))
     step = _change(("step", "step"), a, b, LEAST_STEP_CHANGE, 1.0)
@@ -62,7 +65,7 @@ def compare_timing(base: Costs, new: Costs) -> Timing:
             each for each in _parts(base, new, 1.0, step) if each.verdict in ("came", "went")
         ]
         return Timing(step=step, changes=changes, slowdown_percent=None, drift_percent=0, **fields)
-    drift = _drift(base, new)
+    drift = _drift(base, new) if is_same_work else 1.0
     changes = _parts(base, new, drift, step)
     explained_us = sum(each.change_us for each in changes if each.kind in _SCOPES)
     if not any(abs(each.change_us) >= abs(step.change_us) / 2 for each in changes):
@@ -75,6 +78,7 @@ def compare_timing(base: Costs, new: Costs) -> Timing:
         changes=_culprit_first(changes),
         slowdown_percent=round(100 * max(slower_us, 0) / (step.base_us or 1), 2),
         drift_percent=round(100 * (drift - 1), 2),
+        lines=_lines(base, new, drift, step),
         **fields,
     )
 
@@ -93,6 +97,24 @@ def _parts(base: Costs, new: Costs, drift: float, step: Change) -> list[Change]:
             change.verdict != "same" and abs(change.change_us) >= LEAST_SHARE_OF_STEP * step.base_us
         ):
             changes.append(change)
+    return sorted(changes, key=lambda each: -abs(each.change_us))
+
+
+def _lines(base: Costs, new: Costs, drift: float, step: Change) -> list[Change]:
+    changes = []
+    for key, (place, _) in (base.lines | new.lines).items():
+        times = (
+            each.lines[key].time_ns if key in each.lines else np.zeros(1) for each in (base, new)
+        )
+        a, b = (Cost(each, np.ones(len(each))) for each in times)
+        kind = "line's kernels" if key[-1] == "kernels" else "line"
+        change = _change((kind, str(place)), a, b, LEAST_PART_CHANGE, drift)
+        is_large = abs(change.change_us) >= max(
+            LEAST_STEP_CHANGE * step.base_us, abs(step.change_us) / 10
+        )
+        # A step of a few samples may have one more or less by chance.
+        if change.verdict != "same" and is_large and step.verdict != "same":
+            changes.append(attrs.evolve(change, where=place.line and place.line.where))
     return sorted(changes, key=lambda each: -abs(each.change_us))
 
 

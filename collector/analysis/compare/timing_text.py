@@ -2,17 +2,21 @@
 
 from collections.abc import Iterator
 
+from collector.analysis.compare.setup import SHAPES, Changed
 from collector.analysis.compare.timing import MIN_STEPS, Change, Timing
 from collector.analysis.data.cells import TEXT, from_rows
 from collector.analysis.text import table_lines
 from collector.text.printable import printable
 from collector.text.units import duration
 
-SHOWN = 12
+SHOWN, SHOWN_LINES = 12, 3
 _NOTABLE_DRIFT_PERCENT = 5
 
 
-def timing_lines(timing: Timing, width: int) -> Iterator[str]:
+def timing_lines(timing: Timing, changed: list[Changed], width: int) -> Iterator[str]:
+    if changed:
+        yield "What changed:"
+        yield from (f"  {printable(each.text)}" for each in changed)
     step, changes = timing.step, timing.changes
     counts = "{:,} steps against {:,}, after {} and {} of warm-up".format(
         *timing.steps, *timing.warm_up_steps
@@ -24,15 +28,23 @@ def timing_lines(timing: Timing, width: int) -> Iterator[str]:
             return
         yield f"A step took {_both(step)}, which may be noise."
     else:
-        yield printable(_headline(step, changes))
+        is_all_of_it = step.verdict != "same" and any(each.kind == SHAPES for each in changed)
+        # With other shapes every part changes, and the largest is no culprit.
+        yield (
+            f"The step got {step.verdict} with that."
+            if is_all_of_it
+            else printable(_headline(step, changes))
+        )
+        for line in timing.lines[:SHOWN_LINES]:
+            what = "The line" if line.kind == "line" else "The kernels of the line"
+            yield printable(f"{what} got {line.verdict}, {_both(line)} a step, {line.name}")
         beyond = "within" if step.verdict == "same" else "beyond"
         yield f"A step: {_both(step)}, {beyond} the noise of {_time(step.noise_us or 0)}."
         yield f"Compared {counts}."
         if abs(timing.drift_percent) >= _NOTABLE_DRIFT_PERCENT:
-            yield (
-                f"The host's operators all changed by about {timing.drift_percent:+.0f}%, which "
-                "points to the machine or its load."
-            )
+            why = "what changed" if changed else "the machine or its load"
+            by = f"by about {timing.drift_percent:+.0f}%"
+            yield f"The host's operators all changed {by}, which points to {why}."
     for title, verdicts in (("Changed", ("slower", "faster")), ("Came or went", ("came", "went"))):
         if found := [each for each in changes if each.verdict in verdicts]:
             names = (title, "Kind", "BASE", "NEW", "Change", "Why")

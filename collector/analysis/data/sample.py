@@ -33,6 +33,7 @@ class Sample:
     steps: NDArray[np.int64]
     ranks: int
     is_whole: bool
+    clients: list[int]  # for each `client` of the spans, its row in the dataset that was given
 
 
 def take_sample(dataset: Dataset, steps: NDArray[np.int64], all_steps: int, most: int) -> Sample:
@@ -43,6 +44,7 @@ def take_sample(dataset: Dataset, steps: NDArray[np.int64], all_steps: int, most
     folded = sum(each.spans for folder in dataset.folders for each in folder.histories)
     stored -= folded * len(ranks) // max(len(every_rank), 1)
     chosen = spread(steps, min(most, max(1, MAX_SPANS * all_steps // max(stored, 1))))
+    clients = [at for at, each in enumerate(dataset.clients) if each.rank in ranks]
     dataset = dataset.narrowed(ranks=only(ranks), steps=only(chosen) or dataset.selection.steps)
     chunks, room = [], 2 * MAX_SPANS if len(chosen) else MAX_SPANS
     for chunk in dataset.spans(_COLUMNS):
@@ -53,7 +55,7 @@ def take_sample(dataset: Dataset, steps: NDArray[np.int64], all_steps: int, most
     spans["up"] = parent_rows(spans)
     _put_under_steps(spans, dataset.labels.is_kind("step")[spans["label"]])
     is_whole = room >= 0 and (len(chosen), len(ranks)) == (len(steps), len(every_rank))
-    return Sample(spans, chosen, len(np.unique(spans["rank"])), is_whole)
+    return Sample(spans, chosen, len(np.unique(spans["rank"])), is_whole, clients)
 
 
 def nearest_above(up: NDArray[np.int64], is_wanted: Mask) -> NDArray[np.int64]:

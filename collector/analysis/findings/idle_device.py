@@ -14,6 +14,7 @@ from collector.analysis.findings.registry import Results, rule
 from collector.text.units import counted, duration
 
 NOTABLE_SHARE, IDLE_SHARE = 0.1, 0.2
+SHORT_GAP_NS = 30_000
 
 # For each part of the idle time: its name, and how "The device is idle" goes on.
 PARTS = {
@@ -152,12 +153,19 @@ def idle_cause(idle: Idle, activity: str) -> Cause:
     if activity == cause.HOST_OPERATOR:
         advice = "Run it on the device, or out of the step."
         return Cause(doing, placed(f"The largest part is{call}", place), advice, share)
+    if activity == cause.QUEUED:
+        if idle.queued_ns[idle.queued_ns > SHORT_GAP_NS].sum() < idle.queued_ns.sum() / 2:
+            text = "Those are the short gaps between many kernels."
+            return Cause(doing, text, "Fuse kernels, or replay them as a CUDA graph.")
+        longest = duration(idle.queued_ns.max())
+        text = f"The gaps last up to {longest}, and the host is not their cause."
+        advice = "Look for waits on events and other streams, and for other users of the device."
+        return Cause(doing, text, advice)
     return Cause(doing, "", _ADVICE.get(activity, "See these steps in `collector report`."))
 
 
 _ADVICE = {
     cause.COMMUNICATION: "Look at what the other ranks do meanwhile.",
     cause.COPYING: "Pin the memory, and copy with non_blocking=True on another stream.",
-    cause.QUEUED: "Look for waits between streams. If the gaps are many and short, fuse kernels.",
     cause.UNKNOWN: "Record the host's operators and launches too.",
 }

@@ -9,9 +9,10 @@ SHOWN = 4
 
 
 def listed(steps: NDArray[np.int64]) -> str:
-    """`step 3`, or `steps 3, 6, 9, 12, …`."""
-    names = [f"{each}" for each in steps[:SHOWN].tolist()] + ["…"] * (len(steps) > SHOWN)
-    return f"step{'s' * (len(steps) > 1)} {', '.join(names)}"
+    """`step 3`, or `steps 3, 6, 9, 12 and 5 more`."""
+    names = ", ".join(map(str, steps[:SHOWN].tolist()))
+    more = f" and {len(steps) - SHOWN:,} more" if len(steps) > SHOWN else ""
+    return f"step{'s' * (len(steps) > 1)} {names}{more}"
 
 
 def period(steps: NDArray[np.int64], times_ns: NDArray[np.int64]) -> str | None:

@@ -6,10 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.analysis.causes import cause
+from collector.analysis.causes import cause, machine
 from collector.analysis.causes.account import Account
 from collector.analysis.causes.cause import Cause, Doing
-from collector.analysis.causes.comparison import MOST, Laps, compare, leading_gain
+from collector.analysis.causes.comparison import (
+    MACHINE_OVER_WORK,
+    MOST,
+    Laps,
+    compare,
+    leading_gain,
+)
 from collector.analysis.causes.describe import starts_a_loader
 from collector.analysis.causes.operators import affordable, difference, work_in
 from collector.analysis.findings import recurrence
@@ -26,6 +32,7 @@ NOTABLE_SHARE = 0.05
 MAX_READ, MAX_RANKS_READ, MAX_FINDINGS = 24, 4, 4
 # Other rules judge these, by what they cost in all.
 _OTHERS = (cause.COMPILATION, cause.EVALUATION, cause.CHECKPOINT)
+_VAGUE = (cause.UNKNOWN, cause.MACHINE)
 
 Subject = tuple[object, ...]
 
@@ -110,8 +117,19 @@ def _by_work(stall: Stall, which: NDArray[np.int64]) -> dict[Subject, list[int]]
     for at, work in zip(read.tolist(), works, strict=True):
         differs = difference(work, usual)
         is_clear = differs and differs.ns >= MOST / 2 * stall.excess_ns[at]
-        members[differs.doing.subject if differs and is_clear else (cause.UNKNOWN,)].append(at)
+        subject = differs.doing.subject if differs and is_clear else (cause.UNKNOWN,)
+        members[_of_the_machine(stall, at) if subject == (cause.UNKNOWN,) else subject].append(at)
     return dict.fromkeys(members, which.tolist()) if len(members) == 1 else members
+
+
+def _of_the_machine(stall: Stall, at: int) -> Subject:
+    """For a slow lap whose work was the usual."""
+    loop = stall.slow.account.loop
+    pressure = machine.pressure(
+        loop, stall.slow.when.select(np.array([at])), loop, stall.usual.when
+    )
+    is_taken = pressure.taken_ns >= MACHINE_OVER_WORK * stall.excess_ns[at]
+    return (cause.MACHINE, pressure.way) if is_taken else (cause.UNKNOWN,)
 
 
 def _cost_ns(stalls: list[Stall]) -> float:
@@ -143,7 +161,7 @@ def _is_notable(run: Evidence, subject: Subject, stalls: list[Stall]) -> bool:
         return False  # every epoch begins so
     is_regular = recurrence.period(worst.slow.steps, worst.slow.when.low) is not None
     recurs = count >= 3 and (is_regular or (subject[0] != cause.DATA and not run.is_loaded))
-    return bool(longest_ns >= ALONE_NS or (recurs and subject[0] != cause.UNKNOWN))
+    return bool(longest_ns >= ALONE_NS or (recurs and subject[0] not in _VAGUE))
 
 
 def _stands(run: Evidence, stall: Stall, because: Cause) -> bool:
@@ -183,8 +201,6 @@ def _finding(
         when = (
             f"{word + ' ' if often.startswith('every') else ''}{often} ({recurrence.listed(shown)})"
         )
-    elif len(steps) > recurrence.SHOWN:
-        when = f"{len(steps):,} times, {when}"
     ranks = sorted({each.slow.account.loop.rank for each in stalls})
     is_some = run.has_ranks and len(ranks) < len(run.accounts)
     near = np.add.outer(steps, [-1, 0, 1])

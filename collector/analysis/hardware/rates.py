@@ -129,7 +129,7 @@ def _timed_on_devices(dataset: Dataset, is_counted: Mask) -> tuple[Columns, int,
     steps = np.unique(np.concatenate([np.array([NONE]), *(each.steps for each in times)]))
     all_steps = len(np.unique(dataset.whole_steps([])["step"]))
     sample = take_sample(dataset, steps[steps != NONE], max(all_steps, len(steps)), MAX_STEPS)
-    spans = sample.spans
+    spans = sample.spans | {"client": np.array(sample.clients, int)[sample.spans["client"]]}
     is_call = _is_innermost(spans["up"], is_counted[spans["label"]])
     is_kernel = dataset.labels.is_kind("kernel")[spans["label"]]
     call = nearest_above(spans["up"], is_call)

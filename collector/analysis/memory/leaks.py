@@ -115,7 +115,7 @@ def _leaks_on(process: ProcessMemory, device: int, moments: pa.Table) -> Iterato
         # A job that marks its steps may number them as it likes.
         span = int(steps[last] - steps[first]) if steps[last] > steps[first] else last - first
         largest = max(series, key=lambda each: each.gain(first, last))
-        if not count and not _may_pile_up(largest.category, moments, first, last):
+        if count < growth.MIN_RISES and not _may_pile_up(largest.category, moments, first, last):
             continue
         modules = {each.maker.module for each in series if each.rows["blocks"][-1]}
         call = process.catalog.site(largest.site).stack.calls_model

@@ -178,7 +178,8 @@ def _totals(process: ProcessMemory) -> Iterator[Total]:
 
 def _gains(dataset: Dataset) -> list[Row]:
     """From the end of the second step that was searched to that of the last."""
-    found, names = [], ("where", "text", "called_from")
+    found: list[Row] = []
+    names = ("where", "text", "called_from")
     for process in dataset.once(process_memories):
         for device in process.devices:
             moments = searched_moments(dataset, process, device)

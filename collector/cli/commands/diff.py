@@ -84,19 +84,26 @@ def _timing(base: "Dataset", new: "Dataset", fail_above: float | None, output_fo
 
     from collector.analysis.compare.costs import costs
     from collector.analysis.compare.peaks import compare_peaks, peak_lines
+    from collector.analysis.compare.setup import SHAPES, not_compared, what_changed
     from collector.analysis.compare.timing import Change, compare_timing
     from collector.analysis.compare.timing_text import timing_lines
 
     with progress("comparing"):
-        result = compare_timing(costs(base), costs(new))
+        changed = what_changed(base, new)
+        is_same = not any(each.kind == SHAPES or each.name == "threads" for each in changed)
+        result = compare_timing(costs(base), costs(new), is_same_work=is_same)
         peaks = compare_peaks(base, new)
     if output_format == "text":
         width = screen_width(sys.stdout) or _WIDTH
-        print(*timing_lines(result, width), *peak_lines(peaks, width), sep="\n", flush=True)
+        lines = [*timing_lines(result, changed, width), *peak_lines(peaks, width)]
+        print(*lines, *not_compared(base, new), sep="\n", flush=True)
     elif output_format == "csv":
-        write_records(Change, [result.step, *result.changes], "csv")
+        write_records(Change, [result.step, *result.changes, *result.lines], "csv")
     else:
-        more = {"memory": list(map(attrs.asdict, peaks))}
+        more = {
+            "changed": list(map(attrs.asdict, changed)),
+            "memory": list(map(attrs.asdict, peaks)),
+        }
         print("".join(json_pieces(attrs.asdict(result) | more)))
     if fail_above is None:
         return 0

@@ -66,6 +66,7 @@ class Server:
 
     def events(self) -> Events:
         """The service's events from its start, and then as they come, until it stops."""
+        self._hub.has_listeners = True
         return Events(self._hub, self._loop)
 
     async def configure(self, *, run: str | None = None, **capture: Any) -> int:

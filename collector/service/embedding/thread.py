@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 import trio
 
 from collector.errors import CollectorError, ServiceError
+from collector.service.pipeline.run_figures import RunFigures
 from collector.service.service import Service
 
 T = TypeVar("T")
@@ -42,7 +43,9 @@ class ServiceThread:
         if where := self.service.config.network.metrics:
             from collector.service.metrics import serve_metrics
 
-            self.metrics_url = self._metrics.enter_context(serve_metrics(where, self.status))
+            self.metrics_url = self._metrics.enter_context(
+                serve_metrics(where, self.status, self._run_figures)
+            )
         self._thread.start()
         if self._ready.exception() is not None:
             self._thread.join()
@@ -79,6 +82,12 @@ class ServiceThread:
     def status(self) -> dict[str, Any]:
         async def ask() -> dict[str, Any]:
             return self.service.status()
+
+        return self.call(ask)
+
+    def _run_figures(self) -> list[RunFigures]:
+        async def ask() -> list[RunFigures]:
+            return self.service.run_figures()
 
         return self.call(ask)
 

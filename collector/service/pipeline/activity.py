@@ -9,6 +9,7 @@ import numpy as np
 
 from collector.protocol.packets import Column, Spans
 from collector.service.pipeline.labels import LabelTable
+from collector.service.pipeline.recent_phases import RecentPhases
 
 WINDOW_S = 5.0
 MAX_BATCHES = 256
@@ -28,6 +29,16 @@ class _Batch(NamedTuple):
     self_ns: Column
 
 
+class Figures(NamedTuple):
+    """A client's latest, or those of a run's clients together. What is not known is None."""
+
+    step: int | None = None
+    step_s: float | None = None
+    phases_s: Mapping[str, float] = {}
+    host_bytes: int | None = None
+    device_bytes: int | None = None
+
+
 class Activity:
     """One client's step, its rate of steps, its memory and its hottest operators."""
 
@@ -40,6 +51,7 @@ class Activity:
         self._step_times: collections.deque[tuple[int, int]] = collections.deque(maxlen=32)
         self._stepped_at = 0.0
         self._memory: dict[int | None, int] = {}  # by device
+        self._phases = RecentPhases(labels)
 
     def add_memory(self, columns: Mapping[str, list[Any]]) -> None:
         """Takes rows of the table `memory`."""
@@ -56,6 +68,7 @@ class Activity:
         counts = np.bincount(spans.label)
         ids = np.flatnonzero(counts)
         roles = self._roles[ids]
+        self._phases.add(spans, ids)
         if len(launches := ids[roles == _LAUNCH]):
             own = spans.duration_ns if spans.self_ns is None else spans.self_ns
             self_ns = np.bincount(spans.label, own)[launches]
@@ -89,6 +102,17 @@ class Activity:
             "hottest": self._hottest(),
             "inside": self._inside(open_spans),
         }
+
+    def figures(self) -> Figures:
+        lengths = [length for _, length in self._step_times]
+        on_devices = [size for device, size in self._memory.items() if device is not None]
+        return Figures(
+            step=self._step if lengths else None,
+            step_s=float(np.median(lengths)) / 1e9 if lengths else None,
+            phases_s=self._phases.seconds_a_step(),
+            host_bytes=self._memory.get(None),
+            device_bytes=max(on_devices, default=None),
+        )
 
     def _step_rate(self) -> float | None:
         if not self._step_times:

@@ -17,8 +17,8 @@ class Event:
     """Something that happened in a run.
 
     The built-in kinds are `run_opened` and `run_closed`, whose `path` is the run's folder; `dump`,
-    whose `path` is the complete file; and `nan`, `fault`, `hang` and `recovered`. Nodes may publish
-    kinds of their own.
+    whose `path` is the complete file; `nan`, `fault`, `hang` and `recovered`; and `finding`, whose
+    `name` is its text and whose `details` are its fields. Nodes may publish kinds of their own.
     """
 
     kind: str

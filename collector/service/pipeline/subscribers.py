@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from collector.protocol.packets import Spans
 from collector.service.pipeline.events import Event, SpanBatch
 from collector.service.pipeline.labels import LabelColumn, LabelTable
+from collector.service.pipeline.run_figures import TROUBLES, RecentRuns
 
 MAX_BACKLOG_BYTES = 32 << 20
 MAX_EVENTS = 4096
@@ -125,6 +126,8 @@ class Hub:
         self._wakers: list[Callable[[], None]] = []
         self.is_closed = False
         self.counts: collections.Counter[str] = collections.Counter()  # of events, by kind
+        self.recent_runs = RecentRuns()
+        self.has_listeners = False  # something has asked for events
 
     def add(self, subscription: Subscription) -> None:
         with self._lock:
@@ -141,7 +144,9 @@ class Hub:
             self._events.append(event)
             self._event_count += 1
             self.counts[event.kind] += 1
-        if event.kind in ("fault", "hang", "nan", "recovered"):
+        if event.kind in TROUBLES:
+            self.recent_runs.note(event.run, trouble=event.kind)
+        if event.kind in (*TROUBLES, "recovered"):
             _log.warning("run %r: rank %s: %s: %r", event.run, event.rank, event.kind, event.name)
         self._wake()
 

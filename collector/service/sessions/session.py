@@ -10,6 +10,7 @@ import trio
 from collector.capture.options import CaptureOptions
 from collector.errors import ProtocolError
 from collector.protocol.packets import Ack, Configure, Enable, Hello, Packet, Rule, Welcome
+from collector.service.pipeline.activity import Figures
 from collector.service.pipeline.dispatcher import Dispatcher
 from collector.service.pipeline.open_run import OpenRun
 from collector.service.sessions.feed import Feed
@@ -81,6 +82,8 @@ class Session:
                 dispatcher.warn(f"process {self.hello.pid} was disconnected: {error}.")
             await dispatcher.close(self._feed.state if error is None else "cut")
             run.remember(self.record)
+            if (figures := self.figures()) != Figures():
+                run.hub.recent_runs.note(self.run_name, figures=figures)
             _log.info("%s left (%s): %s", self._who, self.record.state, self.record.spans)
 
     def end(self) -> None:
@@ -203,6 +206,9 @@ class Session:
             "clock_offset_ns": self.hello.clock_offset_ns,
             **self.record.counters(),
         }
+
+    def figures(self) -> Figures:
+        return Figures() if self._dispatcher is None else self._dispatcher.activity.figures()
 
     def activity(self) -> dict[str, Any]:
         if self._dispatcher is None:

@@ -1,0 +1,56 @@
+"""What each of the job's lines costs in each step of a sample."""
+
+import os
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from collector.analysis.causes.cause import Place
+from collector.analysis.causes.looks import places, samples
+from collector.analysis.data.columns import pick
+from collector.analysis.data.dataset import Dataset
+from collector.analysis.data.processes import processes
+from collector.analysis.data.sample import Sample
+from collector.analysis.data.sums import sums
+
+
+class LineCost(NamedTuple):
+    """The mean over ranks: of the kernels' time, or with none of the stepping thread's."""
+
+    place: Place
+    time_ns: NDArray[np.float64]
+
+
+def line_costs(
+    dataset: Dataset, sample: Sample, *, on_device: bool
+) -> dict[tuple[str, ...], LineCost]:
+    """A line is known by its file, function and text, as an edit above it changes its number."""
+    known = dataset.once(places)
+    found: dict[tuple[str, ...], LineCost] = {}
+    column = {step: at for at, step in enumerate(sample.steps.tolist())}
+
+    def add(place: Place, step: int, ns: int) -> None:
+        if place.line and step in column:
+            key = (
+                os.path.basename(place.line.file),
+                place.line.function,
+                place.text or place.line.where,
+            )
+            found.setdefault(key, LineCost(place, np.zeros(len(column))))
+            found[key].time_ns[column[step]] += ns / (sample.ranks or 1)
+
+    is_counted = dataset.labels.is_kind("kernel" if on_device else "op")[sample.spans["label"]]
+    for (client, site, step), (_, ns) in sums(
+        [pick(sample.spans, is_counted)], ("client", "site", "step"), "self_ns"
+    ).items():
+        add(known[sample.clients[client]].of_site(site), step, ns)
+    if not on_device:
+        rows = dataset.once(samples)
+        for client in set(sample.clients):
+            process = dataset.once(processes)[client]
+            own = pick(rows, (rows["client"] == client) & process.is_main(rows["thread"]))
+            own = pick(own, np.isin(own["step"], sample.steps) & bool(process.steps))
+            for (stack, step), (_, ns) in sums([own], ("stack", "step"), "duration_ns").items():
+                add(known[client].of(known[client].catalog.stack(stack)), step, ns)
+    return found

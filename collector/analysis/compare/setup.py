@@ -1,0 +1,121 @@
+"""What was different about two runs before any time is compared: shapes, versions and settings."""
+
+import collections
+
+import attrs
+
+from collector.analysis.data.dataset import Dataset
+from collector.analysis.data.settings import settings
+from collector.analysis.data.shape_text import elements, readable
+from collector.analysis.data.sums import sums
+from collector.analysis.memory.records import process_memories
+from collector.vocabulary.allocations import STEP_END
+from collector.vocabulary.kinds import NONE
+from collector.vocabulary.names import DEVICE_NAME
+
+SHAPES, SETTING = "shapes", "setting"
+LEAST_RATIO = 1.1  # of the inputs' mean size, where shapes vary from step to step
+_OPERATORS = 5  # the dearest
+
+
+@attrs.frozen(kw_only=True)
+class Changed:
+    """One thing that is not the same in both. A setting that is not set is None."""
+
+    kind: str
+    name: str
+    base: str | None
+    new: str | None
+    text: str
+
+
+def what_changed(base: Dataset, new: Dataset) -> list[Changed]:
+    found = _batches(base, new) or _operators(base, new)
+    a, b = (_settings(each) for each in (base, new))
+    # A trace knows only its device, and the first release nothing.
+    names = a.keys() | b.keys() if "python" in a and "python" in b else a.keys() & b.keys()
+    for name in sorted(names, key=lambda each: (each != DEVICE_NAME, each.lower())):
+        if a.get(name) != b.get(name):
+            text = f"{name} went from {a.get(name, 'none')} to {b.get(name, 'none')}."
+            found.append(
+                Changed(kind=SETTING, name=name, base=a.get(name), new=b.get(name), text=text)
+            )
+    return found
+
+
+def not_compared(base: Dataset, new: Dataset) -> list[str]:
+    sides = [
+        side for side, each in (("BASE", base), ("NEW", new)) if "python" not in each.once(settings)
+    ]
+    return [f"Versions and settings were not recorded in {' and '.join(sides)}."] if sides else []
+
+
+def _settings(dataset: Dataset) -> dict[str, str]:
+    return dataset.once(settings) | {"ranks": str(len({each.rank for each in dataset.clients}))}
+
+
+class _Shapes(collections.Counter[str]):
+    """How often each was seen."""
+
+    @property
+    def usual(self) -> str:
+        return self.most_common(1)[0][0]
+
+    @property
+    def mean_size(self) -> float:
+        return sum(count * elements(text) for text, count in self.items()) / self.total()
+
+    def differs_from(self, other: "_Shapes") -> bool:
+        low, high = sorted((self.mean_size, other.mean_size))
+        is_fixed = all(each[each.usual] > each.total() / 2 for each in (self, other))
+        return self.usual != other.usual and (is_fixed or high > LEAST_RATIO * low)
+
+
+def _batches(base: Dataset, new: Dataset) -> list[Changed]:
+    a, b = _batch_shapes(base), _batch_shapes(new)
+    if not (a and b and a.differs_from(b)):
+        return []
+    before, after = readable(a.usual), readable(b.usual)
+    (rows, _, rest), (new_rows, _, new_rest) = (
+        n.usual.partition(";")[0].partition(",") for n in (a, b)
+    )
+    text = f"The batch went from {before} to {after}."
+    if rest == new_rest and rows != new_rows:
+        text = f"The batch went from {rows} to {new_rows}: {before} to {after}."
+    return [Changed(kind=SHAPES, name="batch", base=before, new=after, text=text)]
+
+
+def _batch_shapes(dataset: Dataset) -> _Shapes:
+    ends = (each.moments(NONE, STEP_END) for each in dataset.once(process_memories))
+    return _Shapes(text for each in ends for text in each["batch_shapes"].drop_null().to_pylist())
+
+
+def _operators(base: Dataset, new: Dataset) -> list[Changed]:
+    """The dearest of those whose calls mostly have shapes that the other run lacks."""
+    a, b = _operator_shapes(base), _operator_shapes(new)
+    for name in [each for each in b if each in a][:_OPERATORS]:
+        gone, come = (
+            _Shapes({k: n for k, n in x.items() if k not in y})
+            for x, y in ((a[name], b[name]), (b[name], a[name]))
+        )
+        is_most = gone.total() > a[name].total() / 2 and come.total() > b[name].total() / 2
+        if is_most and gone.differs_from(come):
+            before, after = readable(gone.usual), readable(come.usual)
+            text = f"The inputs of {name} went from {before} to {after}."
+            return [Changed(kind=SHAPES, name=name, base=before, new=after, text=text)]
+    return []
+
+
+def _operator_shapes(dataset: Dataset) -> dict[str, _Shapes]:
+    """The dearest operator first."""
+    labels = dataset.labels
+    wanted = labels.is_kind("op", "kernel") & labels.matching("[0-9]", "shapes")
+    names, texts = labels.first_of("origin", "op_type", "name"), labels["shapes"]
+    found: dict[str, _Shapes] = collections.defaultdict(_Shapes)
+    spent: collections.Counter[str] = collections.Counter()
+    for (label,), (count, ns) in sums(
+        dataset.spans(["self_ns"], wanted), ["label"], "self_ns"
+    ).items():
+        found[name := names[label].as_py()][texts[label].as_py()] += count
+        spent[name] += ns
+    return {name: found[name] for name, _ in spent.most_common()}
