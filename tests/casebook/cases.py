@@ -43,6 +43,7 @@ PLANTED = [
     Case("blocking_command", "waiting"),
     Case("wait_for_a_future", "waiting"),
     Case("thread_holds_the_gil", "gil"),
+    Case("thread_takes_the_gil_once", "slow steps", "gil"),
     Case("frequent_evaluation", "evaluation", words="after every 5th step"),
     Case("frequent_checkpoints", "checkpoint", words="after every 4th step"),
     Case("recompiles 4", "compilation", words="size mismatch", is_quick=True),

@@ -138,6 +138,17 @@ def thread_holds_the_gil():
         trainer.step()
 
 
+def thread_takes_the_gil_once():
+    def count():
+        sum(number % 3 for number in range(20_000_000))  # cause
+
+    trainer = Trainer("mlp")
+    for step in range(120):
+        trainer.step()
+        if step == 30:
+            threading.Thread(target=count).start()
+
+
 def frequent_evaluation():
     trainer = Trainer("mlp")
     for step in range(30):

@@ -16,8 +16,8 @@ from collector.analysis.data.columns import Columns, grouped, numbers, pick
 from collector.analysis.data.dataset import Dataset
 from collector.vocabulary.kinds import NONE
 
-# A broadcast's root, say, need not wait for anybody.
-_FOR_ALL = r"(?i)all_?(reduce|gather|to_?all)|reduce_?scatter|barrier|SendRecv"
+# A broadcast whose root did not wait has ends that lie apart, and is left out for that.
+_FOR_ALL = r"(?i)all_?(reduce|gather|to_?all)|reduce_?scatter|barrier|broadcast|SendRecv"
 _APART_NS = 2_000_000  # that the ends of one collective may lie, or a quarter of its length
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from collector.analysis.causes import cause, machine
+from collector.analysis.causes import cause, gil, machine
 from collector.analysis.causes.account import Account, Spent, by_subject
 from collector.analysis.causes.cause import Cause, Doing
 from collector.analysis.causes.describe import describe, placed
@@ -66,6 +66,11 @@ def compare(slow: Laps, usual: Laps, excess_ns: float, *left_out: str) -> Cause:
     pressure = machine.pressure(loop, slow.when, usual_loop, usual.when)
     taken, signs = pressure.taken_ns / count / excess_ns, pressure.signs(count * excess_ns)
     doing, gained_ns = leading_gain(slow.mean_spent(), usual.mean_spent(), *left_out)
+    could_be_the_gil = doing.activity == cause.WORK or (
+        doing.activity == cause.WAITING and doing.place.line in loop.places.operator_lines
+    )
+    if could_be_the_gil and (holder := _holder_of_the_gil(slow, usual, excess_ns)):
+        return holder
     if doing.activity != cause.WORK and gained_ns >= MOST * excess_ns:
         if taken >= MACHINE_OVER_A_LINE:
             return pressure.as_cause(count)
@@ -90,6 +95,13 @@ def compare(slow: Laps, usual: Laps, excess_ns: float, *left_out: str) -> Cause:
         return attrs.evolve(other_work(differs, ""), evidence=signs or _no_sign(slow))
     text = "The cause is not known: no one thing that was recorded took most of that time."
     return Cause(Doing(cause.UNKNOWN), text, "See these steps in `collector report`.", signs)
+
+
+def _holder_of_the_gil(slow: Laps, usual: Laps, excess_ns: float) -> Cause | None:
+    """If other threads ran Python for a far greater share of the slow laps."""
+    usual_share = gil.held_ns(usual.account.loop, usual.when) / max(usual.when.total, 1)
+    more_ns = gil.HELD_SHARE * excess_ns * len(slow.rows)
+    return gil.holder(slow.account.loop, slow.when, usual_share * slow.when.total + more_ns)
 
 
 _ADVICE = {

@@ -120,13 +120,19 @@ def _with_the_next_task(windows: Stretches, busy: Stretches) -> Stretches:
 def _drained(
     pieces: Stretches, could_hide: Mask, waits: Stretches, busy: Stretches
 ) -> tuple[Times, Rows]:
-    """How much of each piece is the doing of the latest wait, and which wait that is."""
-    wait = np.searchsorted(waits.low, pieces.low, "right") - 1
+    """How much of each piece is the doing of an earlier wait, and which wait that is."""
+    latest = np.searchsorted(waits.low, pieces.low, "right") - 1
     leads = Union().add(busy.low, busy.lengths).within(*waits)
     lengths = pieces.lengths * could_hide
+    used = np.bincount(latest + 1, lengths, len(leads) + 1)[1:]
+    # A wait that finds the queue nearly empty leaves the blame with the one that emptied it.
+    left, blamed = np.zeros(len(leads) + 1, np.int64), np.full(len(leads) + 1, NONE)
+    for at, lead in enumerate(leads.tolist()):
+        carried = left[at - 1] - used[at - 1]
+        left[at], blamed[at] = (lead, at) if lead >= carried else (carried, blamed[at - 1])
     before = np.cumsum(lengths) - lengths
-    before -= before[np.searchsorted(wait, wait)]
-    return np.clip(np.append(leads, 0)[wait] - before, 0, lengths), wait
+    before -= before[np.searchsorted(latest, latest)]
+    return np.clip(left[latest] - before, 0, lengths), blamed[latest]
 
 
 def _divided(ns: int, weights: Spent) -> Spent:

@@ -21,6 +21,7 @@ from collector.vocabulary import names, phases
 from collector.vocabulary.kinds import NONE
 
 _ON_ANY_THREAD = (cause.COMPILATION, cause.OURS, cause.GARBAGE)
+_ROUNDING_NS = 1000  # so that the looks at one wait touch
 _COLUMNS = ("thread", "device", "step", "start_ns", "duration_ns")
 
 
@@ -77,8 +78,9 @@ class Loop:
             stacks, which = np.unique(self.looks["stack"], return_inverse=True)
             frames = (self.places.catalog.stack(each).innermost for each in stacks.tolist())
             waits = np.array([bool(n and n.function == "synchronize") for n in frames], bool)[which]
-            end, length = self.looks["time_ns"][waits] + 1, self.looks["duration_ns"][waits]
-            found[cause.DEVICE] = found[cause.DEVICE].joined(Stretches.of(end - length, length))
+            end, length = self.looks["time_ns"][waits], self.looks["duration_ns"][waits]
+            seen = Stretches.of(end - length, length + _ROUNDING_NS)
+            found[cause.DEVICE] = found[cause.DEVICE].joined(seen)
         return found
 
     def layer_at(self, times: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from collector.analysis.causes.cause import MACHINE, Cause
+from collector.analysis.causes.cause import GIL, MACHINE, UNKNOWN, Cause
 
 FAULT, NAN, LEAK, LOSS = "fault", "nan", "leak", "lost data"
 SLOW_STEPS, SLOWDOWN, SLOW_RANK, IDLE = "slow steps", "slowdown", "slow rank", "idle device"
@@ -68,6 +68,9 @@ def ranked(found: list[Finding]) -> list[Finding]:
     telling = (SLOW_RANK, SLOWDOWN, SLOW_STEPS)
 
     def is_told_better(each: Finding) -> bool:
+        # Who gets the GIL is a matter of luck, so steps differ for no reason of their own.
+        if each.cause == UNKNOWN and any(other.kind == GIL for other in found):
+            return True
         better = telling[: telling.index(each.kind)] if each.kind in telling else telling
         same = (n for n in found if n.kind in better and n._subject == each._subject != ())
         return any(other.cost_ns >= each.cost_ns / 3 for other in same)

@@ -4,11 +4,11 @@ Where a device's kernels were seen, the host's time costs only as far as the dev
 That is `idle_device.py`'s matter.
 """
 
+import attrs
 import numpy as np
 
-from collector.analysis.causes import cause
+from collector.analysis.causes import cause, gil
 from collector.analysis.causes.account import Spent, by_subject
-from collector.analysis.causes.busy_lines import THREAD, busy_lines, dearest
 from collector.analysis.causes.cause import Cause, Doing
 from collector.analysis.causes.comparison import Laps
 from collector.analysis.causes.describe import describe, placed
@@ -52,8 +52,8 @@ def steady_costs(run: Evidence) -> Results:
         mean.update({doing: ns // len(spent) for doing, ns in each.items()})
     step_ns = float(np.mean([each.mean_ns for each in run.judged]))
     is_hidden = bool(run.idle) or mean[Doing(cause.DEVICE)] > step_ns / 10
-    gil = None if is_hidden else _wait_for_the_gil(run, mean, step_ns)
-    yield from filter(None, [gil])
+    for_the_gil = None if is_hidden else _wait_for_the_gil(run, mean, step_ns)
+    yield from filter(None, [for_the_gil])
     for doing, ns in by_subject(mean).most_common(10):
         is_seen_here = doing.activity in _INTERLUDES or not is_hidden
         if doing.activity in _NOUNS and doing.activity != cause.COMPILATION and is_seen_here:
@@ -63,7 +63,7 @@ def steady_costs(run: Evidence) -> Results:
             ]
             laps = run.judged[int(np.argmax(own))]
             if _is_notable(doing, ns, step_ns, laps) and not (
-                gil and _calls_operators(laps, doing)
+                for_the_gil and _calls_operators(laps, doing)
             ):
                 yield _finding(run, laps, doing, ns, step_ns)
     if not is_hidden:
@@ -150,13 +150,11 @@ def _wait_for_the_gil(run: Evidence, mean: Spent, step_ns: float) -> Finding | N
     )
     if ns < NOTABLE_SHARE * step_ns or ns * len(laps.rows) < LEAST_NS:
         return None
-    lines = busy_lines(laps.account.loop, laps.when, holding_gil=True)
-    held_ns = sum(each for busy, each in lines.items() if busy.who == THREAD)
-    if not (found := dearest(lines, THREAD)) or held_ns < 0.7 * ns * len(laps.rows):
+    because = gil.holder(laps.account.loop, laps.when, gil.HELD_SHARE * ns * len(laps.rows))
+    if because is None:
         return None
-    place, advice = found[0].place, "Move that thread's work to another process."
-    because = Cause(Doing(cause.GIL, place), placed("Another thread runs Python", place), advice)
-    return _with_share(run, laps, because, ns, step_ns)
+    more = ("It is at least that: operators wait for it too.",)
+    return _with_share(run, laps, attrs.evolve(because, evidence=more), ns, step_ns)
 
 
 def _small_work(run: Evidence, step_ns: float) -> Results:
