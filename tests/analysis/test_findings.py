@@ -1,115 +1,154 @@
+"""The rules of `why`, on made-up runs."""
+
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from collector.analysis.data.dataset import Dataset
+from collector.analysis.causes.stretches import Stretches
+from collector.analysis.findings import recurrence
 from collector.protocol.packets import Note
-from collector.report import series
-from collector.report.content import gather
-from collector.store.reader import RunFolder
+from tests.analysis.made_up import MS, answer_of, findings_of, job
 from tests.sample_run import fill
 from tests.support import cli, imported
 
-MS = 1_000_000
-MIB = 1 << 20
-
-
-def content_of(*runs):
-    content = gather(Dataset([RunFolder(run.path) for run in runs]))
-    assert content.evidence.failures == {}
-    return content
-
-
-def told(*runs):
-    return [f"{each.headline} {each.evidence}" for each in content_of(*runs).findings]
-
-
-def job(*, work=lambda step: 10, load=lambda step: 0, wait=0, memory=lambda step: 500):
-    """Forty steps, each of a wait for data, one operator and an all-reduce. Times are in ms."""
-
-    def run(client):
-        at = 0
-        for step in range(40):
-            parts = [("enumerate(DataLoader)#next", "range", load(step)), ("mm", "op", work(step))]
-            parts.append(("gloo:all_reduce", "communication", wait))
-            client.add_spans("step", [at], sum(p[2] for p in parts) * MS, kind="step", step=step)
-            client.add_memory(memory(step) * MIB, time_ns=at)
-            for name, kind, length in parts:
-                client.add_spans(name, [at], length * MS, kind=kind, step=step)
-                at += length * MS
-
-    return run
+NOISE = np.random.default_rng(0).lognormal(0, 0.15, (4, 400))
 
 
 @pytest.mark.parametrize(
     "healthy",
     [
         job(),
+        job(steps=400, work=lambda step: 30 * NOISE[0, step]),
         job(work=lambda step: 10 + 900 * (step < 3), load=lambda step: 500 * (step == 0)),
+        job(work=lambda step: 50 + step / 4),
+        job(work=100, load=10),
         job(memory=lambda step: 500 + 400 * (step > 20)),
         job(memory=lambda step: 500 + 100 * (step % 7)),
         job(memory=lambda step: 100 * min(step, 9)),
     ],
-    ids=["steady", "warm-up", "one jump", "sawtooth", "start-up"],
+    ids=["steady", "noise", "warm-up", "drift", "short wait", "jump", "sawtooth", "start-up"],
 )
 def test_a_healthy_job_has_no_finding(record, healthy):
-    assert told(record(healthy)) == []
+    found = answer_of(record(healthy))
+    assert (found.findings, found.verdict) == ([], "Nothing stands out in what was checked.")
+
+
+def test_a_steady_cost_has_its_share_and_its_price(record):
+    [found] = findings_of(record(job(load=10)))
+    assert found.text == "50% of each step is a wait for data: 10.0 ms of 20.0 ms."
+    assert (found.kind, found.cost_ns) == ("data", 39 * 10 * MS)
+
+
+def test_the_dearest_comes_first(record):
+    pause = [("garbage collection", "range", 40)]
+    found = findings_of(record(job(load=20, more=pause)))
+    assert [each.kind for each in found] == ["garbage collection", "data"]
+
+
+@pytest.mark.parametrize("period", [2, 3, 7, 50])
+def test_stalls_are_found_whatever_their_period(record, period):
+    def extra(step):
+        return [("aten::svd", "op", 200 * (step % period == period - 1))]
+
+    [found] = findings_of(record(job(steps=4 * period + 20, more=extra)))
+    assert (found.kind, found.cause) == ("slow steps", "extra work")
+    assert f"stalls for 200 ms in every {recurrence._ordinal(period)} step" in found.text
+    assert {each % period for each in found.steps} == {period - 1} and "aten::svd" in found.text
+
+
+def test_one_slow_step_is_held_against_the_usual_one(record):
+    larger = job(
+        work=lambda step: 300 if step == 17 else 10,
+        shapes=lambda step: "99,8;8,8" if step == 17 else "8,8;8,8",
+    )
+    [found] = findings_of(record(larger))
+    assert (found.cause, found.steps, found.cost_ns) == ("shapes", (17,), 290 * MS)
+    assert "aten::mm takes [99, 8] × [8, 8], against [8, 8] × [8, 8]" in found.text
+
+
+def stalled_with(queued_ms):
+    """Step 20 takes 600 ms longer, with the same work."""
+
+    def work(client):
+        job(work=lambda step: 10 + 600 * (step == 20))(client)
+        for at in range(0, 1000, 100) if queued_ms is not None else ():
+            row = {"time_ns": at * MS, "duration_ns": 100 * MS, "cores": 2}
+            client._recorder.add_row("machine", queued_ns=queued_ms * MS * (200 <= at < 800), **row)
+
+    return work
 
 
 @pytest.mark.parametrize(
-    ("sick", "words"),
+    ("queued_ms", "cause", "words"),
     [
-        (job(load=lambda step: 10), "waits for input 50% of the time. That is 10.0 ms of 20.0 ms"),
-        (
-            job(load=lambda step: 30 * (step == 17)),
-            "The median is 10.0 ms, and step 17 took 40.0 ms. "
-            "What grew most in step 17: waiting for data.",
-        ),
-        (job(memory=lambda step: 500 + 10 * step), "rose from 580 MiB to 820 MiB in 240 ms"),
+        (95, "machine", "it waited for a core for 570 ms"),
+        (0, "unknown", "The machine shows no cause"),
+        (None, "unknown", "neither blamed nor cleared"),
     ],
 )
-def test_each_ailment_is_found_with_its_evidence(record, sick, words):
-    [finding] = told(record(sick))
-    assert words in finding
+def test_the_machine_is_blamed_only_on_evidence(record, queued_ms, cause, words):
+    [found] = [n for n in findings_of(record(stalled_with(queued_ms))) if n.kind == "slow steps"]
+    assert found.cause == cause and words in " ".join([found.text, *found.evidence])
 
 
-def test_the_slow_rank_is_the_one_that_waits_least(record):
-    found = told(record(job(wait=6), rank=0), record(job(work=lambda step: 16), rank=1))
-    assert found[0].startswith("Rank 1 is slower than the others. It takes 16.0 ms a step")
+def test_a_run_that_slows_down_is_found_with_what_has_grown(record):
+    found = findings_of(record(job(steps=100, work=50, load=lambda step: step / 2)))
+    assert (found[0].kind, found[0].cause) == ("slowdown", "data")
 
 
-def test_an_idle_device_and_exposed_communication_are_found(record):
-    idle, exposed = told(record(fill))
-    assert "idle 61% of the time" in idle and "395 us of 650 us" in idle
-    assert "not overlapped takes 15%" in exposed and "hides 17%" in exposed
+def test_memory_that_rises_is_found_from_totals_alone(record):
+    [found] = findings_of(record(job(memory=lambda step: 500 + 10 * step)))
+    assert found.kind == "leak" and "Memory keeps growing" in found.text
+
+
+def ranks(record, late):
+    """Each waits in the all-reduce for the last. `late` gives a rank's wait for data in a step."""
+
+    def waits(rank):
+        return lambda step: 1 + max(late(each, step) for each in range(3)) - late(rank, step)
+
+    return [
+        record(job(work=100, load=lambda step, n=n: late(n, step), wait=waits(n)), rank=n)
+        for n in range(3)
+    ]
+
+
+def test_the_slow_rank_is_the_one_that_the_others_wait_for(record):
+    [found] = findings_of(*ranks(record, lambda rank, step: 40 * (rank == 2)))
+    assert found.text.startswith("Rank 2 holds up 2 ranks by 40.0 ms in each step, of 141 ms.")
+    assert (found.ranks, found.cause, found.cost_ns) == ((2,), "data", 39 * 40 * MS)
+
+
+def test_one_ranks_stall_is_not_the_others(record):
+    [found] = findings_of(*ranks(record, lambda rank, step: 900 * ((rank, step) == (1, 25))))
+    assert found.text.startswith("Rank 1 holds up 2 ranks for 900 ms in step 25")
+
+
+def test_no_rank_is_slow_where_they_take_turns(record):
+    found = findings_of(*ranks(record, lambda rank, step: 14 * (step % 3 == rank)))
+    assert found == []
+
+
+def test_ranks_that_never_meet_are_held_against_each_others_steps(record):
+    [found] = findings_of(record(job(), rank=0), record(job(work=30), rank=1))
+    assert found.text.startswith("Rank 1 is slower than the others by 20.0 ms")
+
+
+def test_an_idle_devices_parts_add_up(record):
+    found = answer_of(record(fill))
+    assert {each.kind for each in found.findings} == {"idle device", "communication"}
+    # The last step lasts for 300 us, and its kernels leave a gap from 100 us to 150 us.
+    assert sum(each.time_ns for each in found.idle) == 50_000
 
 
 def test_a_nan_in_a_dump_comes_first(record):
     def work(client):
-        job(load=lambda step: 10)(client)
+        job(load=10)(client)
         client.dump("divide", [np.zeros(1)], [np.full(1, np.nan)])
 
-    assert "divide made a NaN" in told(record(work))[0]
-
-
-def test_the_flame_view_merges_by_path_and_children_fit_their_parents(record):
-    device, host = content_of(record(fill)).flames
-    bars = {
-        device.labels[label][0]: (row, start, length)
-        for label, row, start, length in zip(
-            device.label, device.row, device.start, device.length, strict=True
-        )
-    }
-    assert bars["step"] == (0, 0, 280_000) and bars["matmul"] == (2, 0, 150_000)
-    assert bars["gemm"] == (3, 0, 100_000) and bars["ring"] == (2, 150_000, 120_000)
-    assert [host.labels[label][0] for label in host.label] == ["step", "request", "matmul"]
-
-
-def test_a_long_run_is_thinned_and_keeps_its_one_spike():
-    lengths = np.full(1_000_000, 10)
-    lengths[654_321] = 99
-    steps = {"rank": lengths * 0, "step": np.arange(len(lengths)), "duration_ns": lengths}
-    [line] = series.step_chart(steps)["series"]
-    assert len(line["x"]) <= series.MAX_POINTS and line["x"][line["y"].index(99)] == 654_321
+    first, second = findings_of(record(work))
+    assert "ivide made a NaN" in first.text and second.kind == "data"
 
 
 def test_data_is_called_lost_by_a_warnings_kind_and_not_by_its_words(record):
@@ -120,11 +159,25 @@ def test_data_is_called_lost_by_a_warnings_kind_and_not_by_its_words(record):
         client._recorder.send(Note(text="dumps were dropped: as the first release said it."))
 
     run = record(work)
-    expected = [
+    assert [each.text for each in findings_of(run)] == [
         "Data was lost. Half of it is gone.",
         "Data was lost. Dumps were dropped: as the first release said it.",
-        "The loss dropped nicely. ",
     ]
-    assert told(run) == expected
     cli("export", run.path, "--to", "perfetto", "-o", "t.json")
-    assert [each.startswith("Data was lost") for each in told(imported("t.json"))] == [1, 1, 0]
+    assert [each.kind for each in findings_of(imported("t.json"))] == ["lost data"] * 2
+
+
+_SPANS = st.lists(st.tuples(st.integers(0, 60), st.integers(1, 12)), max_size=6)
+
+
+@given(_SPANS, _SPANS)
+def test_stretches_behave_as_sets_of_moments(first, second):
+    def moments(stretches):
+        return {at for low, high in zip(*stretches, strict=True) for at in range(low, high)}
+
+    a, b = (Stretches.of(*np.array(each, np.int64).reshape(-1, 2).T) for each in (first, second))
+    assert moments(a) == {start + at for start, length in first for at in range(length)}
+    assert moments(a.within(b)) == moments(a) & moments(b)
+    assert moments(a.without(b)) == moments(a) - moments(b)
+    assert moments(a.joined(b)) == moments(a) | moments(b)
+    assert a.within(b).total + a.without(b).total == a.total

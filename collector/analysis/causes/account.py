@@ -93,7 +93,7 @@ def _doing(loop: Loop, number: int, is_running: bool, is_native: bool, is_beside
     if not is_running:
         return Doing(cause.WAITING, place)
     # Without operators, what a job does in its libraries is its work.
-    is_the_work = not loop.places.catalog.sites and (is_native or place.line != stack.own_line)
+    is_the_work = not loop.places.catalog.sites and (is_native or stack.line != stack.own_line)
     if stack.is_in_torch or is_the_work:
         return Doing(cause.WORK)
     return Doing(cause.NATIVE if is_native else cause.PYTHON, place)

@@ -21,6 +21,7 @@ from collector.text.units import duration
 
 NOTABLE_SHARE = 0.15
 SHARE_WITHOUT_STEPS = 0.3  # where set-up cannot be told from the work
+SHARE_ON_A_LOADED_MACHINE = 0.3
 GARBAGE_SHARE, RECOMPILING_SHARE = 0.1, 0.03
 LEAST_NS, LEAST_A_STEP_NS, LONG_NS = 100_000_000, 1_000_000, 500_000_000
 CALL_NS = 15_000  # what calling an operator may cost the line that does
@@ -62,7 +63,7 @@ def steady_costs(run: Evidence) -> Results:
                 for part in spent
             ]
             laps = run.judged[int(np.argmax(own))]
-            if _is_notable(doing, ns, step_ns, laps) and not (
+            if _is_notable(run, doing, ns, step_ns, laps) and not (
                 for_the_gil and _calls_operators(laps, doing)
             ):
                 yield _finding(run, laps, doing, ns, step_ns)
@@ -70,10 +71,13 @@ def steady_costs(run: Evidence) -> Results:
         yield from _small_work(run, step_ns)
 
 
-def _is_notable(doing: Doing, ns: float, step_ns: float, laps: Laps) -> bool:
+def _is_notable(run: Evidence, doing: Doing, ns: float, step_ns: float, laps: Laps) -> bool:
     loop, total_ns = laps.account.loop, ns * len(laps.rows)
     share = GARBAGE_SHARE if doing.activity == cause.GARBAGE else NOTABLE_SHARE
     share = share if loop.has_steps else SHARE_WITHOUT_STEPS
+    # A line that gives up its core has all of the wait to get one back.
+    if run.is_loaded and doing.activity in (cause.PYTHON, cause.NATIVE):
+        share = max(share, SHARE_ON_A_LOADED_MACHINE)
     if ns < share * step_ns or total_ns < LEAST_NS or ns < LEAST_A_STEP_NS:
         return False
     if doing.activity == cause.GARBAGE:  # any job has a long pause or two

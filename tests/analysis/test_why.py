@@ -1,0 +1,114 @@
+"""`collector why` as users meet it: its formats, its narrowing, bad input and real traces."""
+
+import csv
+import shutil
+from pathlib import Path
+
+import pytest
+
+import collector
+from tests.analysis.made_up import MS, job
+from tests.support import REPOSITORY, cli, cli_json
+
+
+def test_every_view_has_the_same_finding(record):
+    run = record(job(load=10))
+    [found] = cli_json("why", run.path)["findings"]
+    assert {"kind": "data", "cost_ns": 390 * MS, "where": None}.items() <= found.items()
+    [in_python] = run.findings
+    assert isinstance(in_python, collector.Finding) and in_python.text == found["text"]
+    [row] = csv.DictReader(cli("why", run.path, "--format", "csv").stdout.splitlines())
+    assert row["text"] == found["text"]
+    cli("report", run.path, "-o", "r.html")
+    texts = [cli(command, run.path).stdout for command in ("why", "summary")]
+    for text in (*texts, Path("r.html").read_text(), run._repr_html_()):
+        assert found["text"] in text
+    assert "Not checked: NaNs. Record with --find-nan." in texts[0]
+
+
+def test_chosen_steps_are_explained_against_the_rest(record):
+    run = record(job(work=100, load=lambda step: 40 * (step == 17)))
+    assert run.findings == []
+    found = cli_json("why", run.path, "--steps", 17)["findings"]
+    assert found[0]["text"].startswith("Step 17 took 140 ms, against 100 ms for the rest. It waits")
+    assert cli_json("why", run.path, "--steps", 18)["findings"] == []
+
+
+def test_a_chosen_rank_is_told_whom_it_waits_for(record):
+    runs = [record(job(wait=21), rank=0).path, record(job(load=20, wait=1), rank=1).path]
+    for rank in (0, 1):
+        view = cli_json("why", *runs, "--ranks", rank)
+        assert view["findings"][0]["ranks"] == [1] and f"of rank {rank}" in view["scope"]
+
+
+@pytest.mark.parametrize(
+    ("work", "options", "words"),
+    [
+        (lambda client: None, [], "the run is empty"),
+        (job(), ["--steps", "90-99"], "nothing of the run lies within what was chosen"),
+        (job(), ["--ranks", "5"], "nothing of the run lies within what was chosen"),
+    ],
+)
+def test_no_data_is_never_called_fine(record, work, options, words):
+    text = " ".join(cli("why", record(work).path, *options).stdout.split())
+    assert text.startswith("Nothing can be told") and words in text
+
+
+def test_a_short_run_says_what_it_is_too_short_for(record):
+    assert "too short, with 2 steps" in str(cli_json("why", record(job(steps=3)).path))
+
+
+def test_a_live_run_and_a_killed_job(service):
+    code = """
+        import collector
+        for _ in range(3):
+            with collector.step(), collector.span("work"):
+                pass
+        collector.flush()
+        print(flush=True)
+        input()
+    """
+    with service.job(code) as process:
+        process.stdout.readline()
+        live = cli_json("why", service.output / "run")
+        process.kill()
+    assert live["findings"] == [] and "still being recorded" in str(live["not_checked"])
+    assert [each.kind for each in service.closed_run().findings] == ["fault"]
+
+
+def test_a_run_of_the_first_release_says_what_it_did_not_record():
+    shutil.copytree(REPOSITORY / "tests/golden/format-1/run", "run")
+    missing = " ".join(cli_json("why", "run")["not_checked"])
+    assert "the first release did not record them" in missing and "The machine:" in missing
+
+
+def test_names_stay_text(record):
+    name = "aten::\x1b[2Jsvd"
+    run = record(job(more=lambda step: [(name, "op", 900 * (step == 20))]))
+    assert name in run.findings[0].text and "\x1b" not in cli("why", run.path).stdout
+
+
+def test_flops_get_a_percentage_only_from_a_known_peak(record):
+    path = record(job(shapes="1000,1000;1000,5000")).path  # 10 GFLOP in 10 ms
+    unknown = cli_json("why", path)
+    assert unknown["hardware"]["tflops"] == pytest.approx(1)
+    assert unknown["hardware"]["percent_of_peak"] is None
+    assert "--peak-tflops" in str(unknown["not_checked"])
+    assert cli_json("why", path, "--peak-tflops", 4)["hardware"]["percent_of_peak"] == 25
+    [row] = cli_json("summary", path, "--table", "shapes", "--peak-tflops", 4)
+    assert (row["FLOPs"], row["Utilisation(%)"]) == (40e10, 25)
+
+
+@pytest.mark.parametrize(
+    ("trace", "left_out", "idle_us"),
+    [
+        ("kineto/large_training.json.gz", "copying", 732_352),  # HolisticTraceAnalysis's
+        ("kineto/two_ranks", "copying", 675_191),  # its too
+        ("ascend/overlapping_hccl", None, 25_744),  # the vendor's own table's
+    ],
+)
+def test_idle_parts_of_real_traces_add_up(data, trace, left_out, idle_us):
+    parts = [each for each in cli_json("why", data / trace)["idle"] if each["rank"] == 0]
+    assert sum(n["time_ns"] for n in parts if n["cause"] != left_out) / 1000 == pytest.approx(
+        idle_us, rel=1e-4
+    )
