@@ -123,7 +123,7 @@ def test_python_examples(text, shell, tmp_path):
 def test_config_examples(text):
     Path("my_nodes.py").write_text(next(b.values[0] for b in blocks("python") if b.id == "nodes-0"))
     Path("config.toml").write_text(text)
-    assert len(load_config("config.toml").nodes) == (text.count("[[node]]") or 4)
+    assert len(load_config("config.toml").nodes) == (text.count("[[node]]") or 5)
 
 
 @pytest.mark.parametrize("text", blocks("sql"))

@@ -17,6 +17,7 @@ from collector.analysis.data.cells import REAL, TEXT, from_rows
 from collector.analysis.data.dataset import Dataset
 from collector.analysis.findings.answer import answer
 from collector.analysis.findings.finding import SLOW_RANK, Finding
+from collector.analysis.findings.slow_rank import MIN_STEPS, far_behind
 from collector.analysis.lines.leading import leading_lines, phase_shares
 from collector.analysis.lines.line_time import line_times
 from collector.analysis.lines.phase_time import phase_times
@@ -91,6 +92,8 @@ def overview(dataset: Dataset) -> Overview:
         findings, failures = found.findings, failures | found.failures
     late = (each.ranks[0] for each in findings if each.kind == SLOW_RANK)
     facts["slowest_rank"] = next(late, None)
+    if facts["ranks"] > 1 and 0 < facts["steps"] < MIN_STEPS and facts["slowest_rank"] is None:
+        facts["slowest_rank"] = far_behind(dataset, lengths.sum() / facts["ranks"])
     remarks = [
         *sentences.step_lengths(steps, facts["median_step_us"], breakdown),
         *sentences.uneven_devices(breakdown),

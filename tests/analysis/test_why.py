@@ -21,7 +21,7 @@ def test_every_view_has_the_same_finding(record):
     assert row["text"] == found["text"]
     cli("report", run.path, "-o", "r.html")
     texts = [cli(command, run.path).stdout for command in ("why", "summary")]
-    for text in (*texts, Path("r.html").read_text(), run._repr_html_()):
+    for text in (*texts, Path("r.html").read_text(), repr(run)):
         assert found["text"] in text
     assert "Not checked: NaNs. Record with --find-nan." in texts[0]
 
@@ -108,7 +108,8 @@ def test_flops_get_a_percentage_only_from_a_known_peak(record):
     ],
 )
 def test_idle_parts_of_real_traces_add_up(data, trace, left_out, idle_us):
-    parts = [each for each in cli_json("why", data / trace)["idle"] if each["rank"] == 0]
+    parts = cli_json("why", data / trace)["idle"]
+    parts = [each for each in parts if each["rank"] == parts[0]["rank"]]
     assert sum(n["time_ns"] for n in parts if n["cause"] != left_out) / 1000 == pytest.approx(
         idle_us, rel=1e-4
     )

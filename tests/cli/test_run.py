@@ -98,7 +98,7 @@ def test_the_demo_shows_operators_ranges_and_dumps():
         (["summary", "absent"], "does not exist"),
         (["summary", ".", "--table", "task_tme"], "Did you mean 'task_time'"),
         (["import", __file__], "is not a trace"),
-        (["export", ".", "-o", "out"], "perfetto, msprof, npy, ascend-dump. See"),
+        (["export", ".", "-o", "out"], "perfetto, torch-memory, msprof, npy, ascend-dump. See"),
     ],
     ids=range(9),
 )

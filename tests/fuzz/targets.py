@@ -105,7 +105,7 @@ def _imported(name, data):
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(InputError):
         (path := Path(folder, name)).write_bytes(data)
         for trace in read_traces(find_sources([path])):
-            for packet in send._packets(trace, CaptureOptions()):
+            for packet in send._packets(trace, CaptureOptions(), takes_allocations=True):
                 codec.decode(codec.encode(packet)[4:])  # as the service must accept it
 
 

@@ -72,8 +72,9 @@ def test_a_kernel_has_the_type_shapes_and_step_of_its_operator(data):
     )
 
 
-def test_a_folder_of_ranks_names_the_slowest_and_can_be_narrowed(data):
+def test_a_folder_of_ranks_has_no_slowest_by_chance_and_can_be_narrowed(data):
     folder = data / "kineto/two_ranks"
-    assert "is the slowest" in cli("summary", folder).stdout
+    # Each is the later in one of the two steps.
+    assert cli_json("summary", folder)["slowest_rank"] is None
     [row] = cli_json("summary", folder, "--table", "step_breakdown", "--ranks", 1, "--steps", 551)
     assert row in rows(imported(folder), "step_breakdown")

@@ -40,7 +40,7 @@ def transformer():
 
 
 def live(step):
-    with collector.profile("run"):
+    with collector.profile(output="run"):
         step()
     return collector.open_run("run")
 

@@ -97,7 +97,7 @@ def test_in_torchs_hooks(options):
 def test_in_the_hook_of_a_machine_without_a_compiler(tmp_path):
     no_compiler = {"CXX": "/absent", "COLLECTOR_CACHE": str(tmp_path / "cache")}
     run = interrupt("training", times=150, within_s=0.005, **no_compiler)
-    assert {"name": "hook", "value": "python"}.items() <= rows(run, "facts")[-1].items()
+    assert {n["value"] for n in rows(run, "facts") if n["name"] == "hook"} == {"python"}
     assert parents(run)["aten::relu"] == {"1.0"}
 
 

@@ -127,7 +127,7 @@ def test_names_stay_text_everywhere(lasting_service, opened):
 def test_an_empty_run_says_so_and_has_no_other_section(opened):
     cli("run", "-o", "r", "true")
     page = opened("r")
-    assert sections(page) == ["Findings"] and "The run is empty" in page.inner_text("main")
+    assert sections(page) == ["Findings"] and "the run is empty" in page.inner_text("main")
 
 
 def test_a_crashed_run_starts_with_its_fault_and_shows_that_step(opened):

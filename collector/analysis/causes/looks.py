@@ -64,8 +64,10 @@ class Places:
 
 def _plainly_named(line: Line) -> Line:
     """A comprehension or a lambda is part of the function that it is written in."""
-    named = (each for each in reversed(line.function.split(".<locals>.")) if each not in _NAMELESS)
-    return line._replace(function=next(named, "<module>"))
+    parts = line.function.split(".")
+    while parts and parts[-1] in (*_NAMELESS, "<locals>"):
+        del parts[-1]
+    return line._replace(function=".".join(parts).rpartition("<locals>.")[2] or "<module>")
 
 
 def places(dataset: Dataset) -> list[Places]:

@@ -127,6 +127,7 @@ class Dataset:
             return
         wanted = dict.fromkeys(["client", "label", "unfinished", *columns])
         wanted |= {"step": None} if self.selection.steps is not None else {}
+        wanted |= {"duration_ns": None} if "self_ns" in wanted else {}
         wanted |= {"start_ns": None} if self._has_window else {}
         ids = {record.client for record in self.clients}
         for folder in self.folders:

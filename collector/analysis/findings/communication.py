@@ -37,7 +37,8 @@ def exposed_communication(run: Evidence) -> Results:
     if waits is None:
         evidence.append("Some of it may be waiting for other ranks, whose arrivals are not known.")
     elif (is_judged := np.isin(waits.steps, laps.steps)).any():
-        waited_ns = waits.waited_ns[is_judged].mean(axis=0).min()
+        by_rank = dict(zip(waits.ranks, waits.waited_ns[is_judged].mean(axis=0), strict=True))
+        waited_ns = by_rank.get(laps.account.loop.rank, min(by_rank.values()))
         moving_ns = waits.moving_ns[is_judged].mean()
         exposed_ns = min(exposed_ns, max(exposed_ns - waited_ns, moving_ns * (1 - (hidden or 0))))
         if most_ns > 1.1 * exposed_ns:

@@ -8,6 +8,7 @@ from collector.analysis.causes.cause import Cause
 from collector.analysis.causes.comparison import MAX_LAPS, Laps, compare, other_work
 from collector.analysis.causes.operators import affordable, difference, work_in
 from collector.analysis.data.columns import within
+from collector.analysis.data.dataset import Dataset
 from collector.analysis.findings.evidence import Evidence
 from collector.analysis.findings.finding import SLOW_RANK, caused
 from collector.analysis.findings.idle_device import PARTS, by_activity, idle_cause
@@ -91,6 +92,17 @@ def slow_rank(run: Evidence) -> Results:
         yield caused(
             SLOW_RANK, headline, because, evidence, also, cost_ns=lead.clip(0).sum(), ranks=[rank]
         )
+
+
+def far_behind(dataset: Dataset, wall_ns: float) -> int | None:
+    """For a run that is too short for a finding: a rank that the others wait for half the time."""
+    spans = dataset.once(collectives)
+    ranks, column = np.unique(spans["rank"], return_inverse=True)
+    if len(ranks) < 2:
+        return None
+    spent = np.bincount(column, spans["duration_ns"])
+    least, *others = np.sort(spent)
+    return int(ranks[np.argmin(spent)]) if np.median(others) - least >= wall_ns / 2 else None
 
 
 def _from_lengths(run: Evidence, by_rank: dict[int, Laps]) -> Arrivals | None:
