@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shlex
 import signal
 import sys
 import time
@@ -16,10 +17,13 @@ from collector.frameworks import launcher
 from collector.protocol.transport.address import ADDRESS_VARIABLE
 from collector.store import journal, layout, seal
 from collector.text.messages import say, screen_width
+from collector.text.printable import printable
 from collector.workflows import child_process
 from collector.workflows.destination import Request, at_running_service, look_up, wait_until_stored
 from collector.workflows.plain_processes import PlainProcesses
 from collector.workflows.private_service import PrivateService
+
+MAX_COMMAND_CHARS = 4096  # of one that a finding repeats
 
 
 class RecordedJob:
@@ -54,7 +58,7 @@ class RecordedJob:
         """Its exit status, or minus its signal. Raises OSError only if it cannot start."""
         try:
             status = child_process.run_job(
-                command, self._environment(), self._on_start, self._on_end, self._killer.look
+                command, self._environment(command), self._on_start, self._on_end, self._killer.look
             )
         finally:
             self._plain.close()
@@ -68,13 +72,15 @@ class RecordedJob:
                 self._print_summary()
         return status
 
-    def _environment(self) -> dict[str, str]:
+    def _environment(self, command: Sequence[str]) -> dict[str, str]:
         ours = {
             ADDRESS_VARIABLE: str(self._to.address),
             identity.RUN_VARIABLE: self._to.name,
             identity.CAPTURE_VARIABLE: json.dumps(self._to.capture),
             identity.INVOCATION_VARIABLE: json.dumps(self._invocation),
         }
+        typed = printable(shlex.join(command))
+        ours[identity.COMMAND_VARIABLE] = typed if len(typed) <= MAX_COMMAND_CHARS else ""
         if self._has_warned:
             ours[identity.WARNED_VARIABLE] = str(self._to.address)
         samples = self._plain.folder.path if self._plain.folder else None

@@ -1,5 +1,6 @@
 """How far two dumped tensors are apart, from their data or from their statistics alone."""
 
+import itertools
 import math
 from typing import Any
 
@@ -18,7 +19,9 @@ TOLERANCES = {
     "float8_e4m3fn": 0.15,
     "float8_e5m2": 0.3,
 }
+MAX_AXES = 6  # of a tensor whose transposes are tried
 _BLOCK = 1 << 20
+_PROBES = 257  # elements, that rule out most transposes at once
 
 Statistics = dict[str, Any]
 
@@ -73,3 +76,18 @@ def from_data(base: NDArray[Any], new: NDArray[Any]) -> Error:
             new_square += float(np.vdot(b, b).real)
     norms = math.sqrt(base_square) * math.sqrt(new_square)
     return Error(absolute, largest, product / norms if 0 < norms < math.inf else None)
+
+
+def from_other_layout(base: NDArray[Any], new: NDArray[Any], allowed: float) -> Error | None:
+    """The error under a transpose, and a reshape after it, that brings it within `allowed`."""
+    places = np.linspace(0, base.size - 1, min(base.size, _PROBES)).astype(np.int64)
+    for moved, still in ((base, new), (new, base)):
+        squeezed = moved.squeeze()
+        orders = itertools.permutations(range(squeezed.ndim)) if squeezed.ndim <= MAX_AXES else ()
+        for order in itertools.islice(orders, 1, None):
+            turned = squeezed.transpose(order)
+            if from_data(turned.flat[places], still.flat[places]).absolute <= allowed:
+                error = from_data(turned, new) if moved is base else from_data(base, turned)
+                if error.absolute <= allowed:
+                    return error
+    return None

@@ -8,12 +8,13 @@ import attrs
 from collector.analysis.causes.cause import GIL, MACHINE, UNKNOWN, Cause
 
 FAULT, NAN, LEAK, LOSS = "fault", "nan", "leak", "lost data"
+DIVERGENCE, SPIKE = "divergence", "loss spike"
 SLOW_STEPS, SLOWDOWN, SLOW_RANK, IDLE = "slow steps", "slowdown", "slow rank", "idle device"
 MAX_LISTED = 20  # steps or ranks
 
 # Those with a price in time stand between NAN and LEAK, the dearest first. The machine's time is
 # in their prices too, and is none of the job's doing.
-_PLACES = {FAULT: -2, NAN: -1, LEAK: 1, MACHINE: 2, LOSS: 3}
+_PLACES = {FAULT: -2, NAN: -1, DIVERGENCE: -1, SPIKE: -1, LEAK: 1, MACHINE: 2, LOSS: 3}
 
 
 def _whole(number: float) -> int:

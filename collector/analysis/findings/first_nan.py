@@ -1,31 +1,46 @@
-"""Finds the first NaN or Inf."""
+"""Finds the first NaN or Inf, and else a loss that diverges or jumps."""
 
 import re
 
 from collector.analysis.findings.evidence import Evidence
-from collector.analysis.findings.finding import NAN, Finding, sentence
+from collector.analysis.findings.finding import DIVERGENCE, NAN, SPIKE, Finding, sentence
 from collector.analysis.findings.registry import Results, rule
-from collector.analysis.numerics.nans import first_nans
+from collector.analysis.numerics.nans import search_of
+from collector.analysis.numerics.nans_text import RERUN
 
 
 @rule
 def first_nan(run: Evidence) -> Results:
-    found, checked = first_nans(run.dataset)
-    if not checked:
-        yield "NaNs. Record with --find-nan."
-    elif "dumps" in checked and not found:
-        yield "NaNs outside the dumps. Record with --find-nan."
-    for first in found[:1]:
-        known = {"Module": first.module, "Backward of": first.forward_operator}
-        known |= {"Line": first.source, "Its tensors": first.path}
-        lines = (f"{title}: {text}" for title, text in known.items() if text)
+    search = search_of(run.dataset)
+    if not search.checked:
+        is_unasked = "--find-nan" in search.remedy
+        yield f"NaNs. {'Record with --find-nan.' if is_unasked else sentence(search.remedy)}"
+    for each in () if search.found else search.unchecked:
+        yield sentence(f"NaNs in {each}")
+    for first in search.found[:1]:
+        details = first.details()
+        why = details.pop("why", "")
         where = re.match(r".+?:[0-9]+", first.source or "")
         yield Finding(
             kind=NAN,
-            text=sentence(first.headline()),
+            text=f"{sentence(first.headline())} {why}".strip(),
             where=where and where[0],
-            evidence=(*filter(None, [first.detail]), *lines),
-            advice="See `collector nan`.",
+            evidence=tuple(
+                text if title in ("note", "before") else f"{title.capitalize()}: {text}"
+                for title, text in details.items()
+            ),
+            advice=f"{RERUN} {first.command}" if first.command else "See `collector nan`.",
             steps=[] if first.step is None else [first.step],
             ranks=[first.rank],
+        )
+    for trouble in search.troubles:
+        yield Finding(
+            kind=SPIKE if trouble.is_spike else DIVERGENCE,
+            text=trouble.text,
+            evidence=("Each step's figures are in the tables step_losses and gradient_norms.",),
+            advice="Look at that step's batch, and at the learning rate."
+            if trouble.is_spike
+            else "Lower the learning rate, or clip the gradients.",
+            steps=trouble.steps,
+            ranks=[trouble.rank] if run.has_ranks else [],
         )

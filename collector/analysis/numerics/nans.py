@@ -1,130 +1,193 @@
-"""The first NaN or Inf of each rank: as the job found it, or else as its dumps show it."""
+"""What a run says of NaNs: each rank's first, the footnotes, and what was and was not checked."""
 
-import re
-from collections.abc import Iterable
+import json
 from typing import Any
 
 import attrs
+import numpy as np
 
 from collector.analysis.data.dataset import Dataset
-from collector.analysis.numerics.dumps import CONTEXT_ROLES, Dumped, dumped_calls
-from collector.vocabulary.names import NAN_SEARCH, SKIPPED_STEP
-from collector.vocabulary.torch_operators import LITERAL, SPREADING
+from collector.analysis.numerics import history
+from collector.analysis.numerics.first_nan import FirstNan, in_order
+from collector.analysis.numerics.history import History, Trouble
+from collector.analysis.numerics.nans_in_dumps import found_in_dumps
+from collector.analysis.numerics.saved_calls import reason_in
+from collector.vocabulary import nans
+from collector.vocabulary.names import DATA_WORKER, NAN_CHECKED, NAN_SEARCH, NAN_UNCHECKED, ROLE
 
-_CAUSES = {
-    "made": "{operator} made {value}",
-    "data": "{value} came in with the data, and was given to {operator}",
-    "collective": "{value} came from another rank, through {operator}",
-    "uninitialized": "{value} from memory that was never written was given to {operator}",
-    "constant": "{value} that the job wrote itself, in {operator}, was not masked out",
-    "earlier": "{value} was given to {operator}, by the data or by a call that was not dumped",
-}
-_MASK_MAKER = re.compile(r"aten::log")  # log(0) is a common way to write a mask
+Row = dict[str, Any]
+
+WEIGHT_GROWTH = 10  # from which it is worth a word
+_SHOWN_CHECKS = {nans.OPERATORS: "operators", nans.MODULES: "modules' outputs"}
+_SHOWN_CHECKS |= {each: f"the {each}" for each in nans.SINKS}
 
 
 @attrs.frozen(kw_only=True)
-class FirstNan:
-    """The first NaN or Inf of one process: what made it, and where."""
+class Search:
+    """The result of a search. With no `checked`, nothing was, and `remedy` says what to do."""
 
-    rank: int
-    step: int | None
-    value: str
-    cause: str
-    operator: str
-    module: str | None
-    node: str | None
-    forward_operator: str | None = None
-    source: str | None = None
-    detail: str | None = None
-    path: str | None
-    time_ns: int
-
-    def headline(self) -> str:
-        value = {"NaN": "a NaN", "Inf": "an Inf"}.get(self.value, self.value)
-        what = _CAUSES.get(self.cause, _CAUSES["made"])
-        if self.operator == "backward":
-            what = "{value} first showed in the backward pass"
-        elif self.operator in ("loss", "gradients", "model's output"):
-            what = "{value} first showed in the {operator}"
-        step = "" if self.step is None else f", step {self.step}"
-        return f"rank {self.rank}{step}: {what.format(value=value, operator=self.operator)}"
+    found: list[FirstNan] = attrs.field(factory=list)  # the cause first
+    footnotes: list[FirstNan] = attrs.field(factory=list)
+    troubles: list[Trouble] = attrs.field(factory=list)  # where nothing was found
+    checked: str = ""
+    unchecked: list[str] = attrs.field(factory=list)
+    remedy: str = ""
 
 
-def found_by_jobs(dataset: Dataset) -> list[FirstNan]:
-    rows = dataset.table("findings").to_pylist()
-    paths: dict[tuple[int, int], str] = {}
-    for folder in dataset.folders if rows else ():
-        dumps = folder.table("dumps").select(["client", "call", "path", "role"]).to_pylist()
-        paths |= {
-            (d["client"], d["call"]): str(folder.path / d["path"])
-            for d in dumps
-            if d["role"] == "finding"
-        }
-    fields = attrs.fields_dict(FirstNan).keys() - {"path"}
-    return _in_order(
-        FirstNan(
-            path=paths.get((row["client"], row["call"])), **{name: row[name] for name in fields}
-        )
-        for row in rows
+def search_of(dataset: Dataset) -> Search:
+    facts: dict[str, dict[str, None]] = {}
+    for fact in dataset.table("facts").to_pylist():
+        facts.setdefault(fact["name"], {})[fact["value"]] = None
+    options = [json.loads(each.capture or "{}") for each in dataset.clients]
+    if NAN_SEARCH not in facts:
+        return _search_dumps(dataset, was_asked=any(each.get("find_nan") for each in options))
+    levels, checks = sorted(facts[NAN_SEARCH]), facts.get(NAN_CHECKED, {})
+    stored = _Stored(dataset)
+    found = stored.found(levels)
+    if list(checks) == [nans.BEGUN] and not found:
+        what = "operator" if "op" in levels else "module, loss or gradient"
+        more = "" if "op" in levels else " --level op checks each operator."
+        return Search(remedy=f"the job ran no {what} with floating-point values.{more}")
+    listed = ", ".join(words for each, words in _SHOWN_CHECKS.items() if each in checks)
+    chosen = sorted({str(each["steps"]) for each in options if each.get("steps")})
+    unchecked = [*facts.get(NAN_UNCHECKED, ()), *(f"steps other than {each}" for each in chosen)]
+    if not checks:
+        unchecked.append("buffers and the optimizer's state, which this run's release left out")
+    elif "op" not in levels and DATA_WORKER in facts.get(ROLE, ()):
+        unchecked.append("what data workers do, apart from their batches")
+    return Search(
+        found=found,
+        footnotes=stored.footnotes(found),
+        troubles=[] if found else _troubles(dataset),
+        checked=f"the job was checked at level {', '.join(levels)}" + (listed and f" ({listed})"),
+        unchecked=unchecked,
     )
 
 
-def first_nans(dataset: Dataset) -> tuple[list[FirstNan], str]:
-    """The cause first, and what was looked at: nothing, if the text is empty."""
-    facts = dataset.table("facts").to_pylist()
-    if levels := {fact["value"] for fact in facts if fact["name"] == NAN_SEARCH}:
-        return found_by_jobs(dataset), f"the job was checked at level {', '.join(sorted(levels))}"
-    skipped = {(f["client"], int(f["value"])) for f in facts if f["name"] == SKIPPED_STEP}
-    by_client: dict[int, list[Dumped]] = {}
-    for each in dumped_calls(dataset):
-        if each.role not in CONTEXT_ROLES:
-            by_client.setdefault(each.client, []).append(each)
-    found = [_first_in(calls, skipped) for calls in by_client.values()]
-    count = sum(map(len, by_client.values()))
-    return _in_order(filter(None, found)), f"{count:,} dumps were checked" if count else ""
+def _search_dumps(dataset: Dataset, *, was_asked: bool) -> Search:
+    found, count = found_in_dumps(dataset)
+    if count:
+        unchecked = ["values outside the dumps" + ("" if was_asked else ". Record with --find-nan")]
+        return Search(found=found, checked=f"{count:,} dumps were checked", unchecked=unchecked)
+    if was_asked:
+        return Search(remedy="no PyTorch code was recorded, and only that can be searched.")
+    return Search(remedy="record a PyTorch job with --find-nan, or with --dump stats.")
 
 
-def _in_order(found: Iterable[FirstNan]) -> list[FirstNan]:
-    """Clocks differ between hosts, so steps and causes come before times."""
-    return sorted(
-        found, key=lambda f: (f.step or 0, f.cause in ("collective", "earlier"), f.time_ns)
-    )
+def _troubles(dataset: Dataset) -> list[Trouble]:
+    """Those of the first process that has any: the ranks of one job share their gradients."""
+    for each in history.histories(dataset):
+        known = each.until(None)
+        lasting, spike = history.divergence(known, ends_in_a_nan=False), history.spikes(known)
+        if lasting and spike and spike.steps[0] >= lasting.steps[0]:
+            spike = None
+        if lasting or spike:
+            return list(filter(None, (lasting, spike)))
+    return []
 
 
-def _first_in(calls: list[Dumped], skipped: set[tuple[int, int]]) -> FirstNan | None:
-    mask, unscaled_step = None, None
-    for each in calls:
-        if each.node and (each.client, each.step) in skipped:
-            unscaled_step = each.step  # from its backward pass on, such a step is meant to overflow
-        if unscaled_step is not None and each.step == unscaled_step:
-            continue
-        nan_in, inf_in = (_has(each.side("input"), count) for count in ("nan_count", "inf_count"))
-        nan_out, inf_out = (
-            _has(each.side("output"), count) for count in ("nan_count", "inf_count")
+class _Stored:
+    """The rows that the jobs' searches have stored."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+        self._findings = dataset.table("findings").to_pylist()
+        self._origins = dataset.table("nan_origins").to_pylist()
+        self._dumps: dict[tuple[int, int], Row] = {}
+        for folder in dataset.folders if self._findings else ():
+            dumps = folder.table("dumps").select(["client", "call", "path", "role", "arguments"])
+            for row in dumps.to_pylist():
+                if row["role"] == "finding" and row["path"]:
+                    path = str(folder.path / row["path"])
+                    self._dumps[row["client"], row["call"]] = row | {"path": path}
+
+    def found(self, levels: list[str]) -> list[FirstNan]:
+        reported = {row["client"]: row for row in self._origins if row["fate"] == nans.REPORTED}
+        rows = [reported.get(row["client"], {}) | row for row in self._findings]
+        rows = [self._followed_into_a_worker(row) for row in rows]
+        by_finding = {_first_nan(row, self._saved(row).get("path")): row for row in rows}
+        found = in_order(by_finding)
+        return [self._explained(each, by_finding[each], levels) for each in found[:1]] + found[1:]
+
+    def _followed_into_a_worker(self, row: Row) -> Row:
+        """If a worker of that rank has sent the very tensor, its origin is the finding's."""
+        sent = (
+            each
+            for each in self._dataset.narrowed(steps=None).table("nan_origins").to_pylist()
+            if each["fate"] == nans.IN_BATCH and each["batch"] == row["batch"]
         )
-        is_meant = LITERAL.match(each.name) or re.search("NaN|Infinity", each.arguments or "")
-        if nan_in and (each.role != "op" or (nan_out and SPREADING.match(each.name))):
-            return _finding(each, "NaN", "earlier")
-        if nan_out and not nan_in and not is_meant:
-            is_from_mask = inf_in and mask is not None and mask.step == each.step
-            return (
-                _finding(mask, "Inf", "made")
-                if mask and is_from_mask
-                else _finding(each, "NaN", "made")
+        origin = next(sent, None) if row.get("batch") and row["cause"] == nans.DATA else None
+        if origin is None:
+            return row
+        if origin["cause"] != nans.MADE:
+            first = f"A data worker first saw it in {origin['operator']}, at {origin['source']}"
+            return row | {"detail": f"{row['detail']} {first}"} if origin["source"] else row
+        own = ("cause", "operator", "module", "node", "source", "own_source", "reason", "value")
+        detail = f"It was made while the data was loaded. {row['detail']}"
+        saved = {"saved": (origin["client"], origin["call"]), "detail": detail}
+        return row | {name: origin[name] for name in own} | saved
+
+    def _saved(self, row: Row) -> Row:
+        return self._dumps.get(row.get("saved", (row["client"], row["call"])), {})
+
+    def _explained(self, first: FirstNan, row: Row, levels: list[str]) -> FirstNan:
+        arguments = self._saved(row).get("arguments")
+        told = reason_in(first.path, first.operator, arguments, first.cause, first.tensor)
+        detail = first.detail
+        if first.cause == nans.COLLECTIVE:
+            detail = f"{detail or ''} No rank was seen to make it: the sum over the ranks may have "
+            detail = f"{detail.lstrip()}overflowed, or that rank was not checked."
+        if first.cause == nans.UNSEEN:
+            detail = (
+                f"A file, numpy or an extension's kernel has written it. {detail or ''}".strip()
             )
-        if inf_out and not (inf_in or nan_in or is_meant):
-            if not _MASK_MAKER.match(each.name):
-                return _finding(each, "Inf", "made")
-            mask = each
-    return None
+        known = history.histories(self._dataset.narrowed(steps=None), row["client"])[:1]
+        return attrs.evolve(
+            first,
+            reason=" ".join(filter(None, (told, first.reason))) or None,
+            detail=detail,
+            history=_way_there(known[0].until(first.step), row) if known else None,
+            command=None if "op" in levels else _command(first, row.get("command")),
+        )
+
+    def footnotes(self, found: list[FirstNan]) -> list[FirstNan]:
+        """What was made before a process's finding, in another place."""
+        reported = {(each.operator, each.source) for each in found}
+        ends = {row["client"]: row["time_ns"] for row in self._findings}
+        by_place: dict[tuple[object, ...], FirstNan] = {}
+        for row in self._origins:
+            place = row["operator"], row["source"]
+            is_earlier = row["time_ns"] < ends.get(row["client"], np.inf)
+            if row["fate"] == nans.NOTED and is_earlier and place not in reported:
+                by_place.setdefault(place, _first_nan(row))
+        return list(by_place.values())
 
 
-def _has(tensors: dict[str, dict[str, Any]], count: str) -> bool:
-    return any(row[count] for row in tensors.values())
+def _first_nan(row: Row, path: str | None = None) -> FirstNan:
+    names = attrs.fields_dict(FirstNan).keys() & row.keys() - {"command"}
+    return FirstNan(path=path, **{name: row[name] for name in names})
 
 
-def _finding(call: Dumped, value: str, cause: str) -> FirstNan:
-    fields = {
-        name: getattr(call, name) for name in ("rank", "step", "module", "node", "path", "time_ns")
-    }
-    return FirstNan(value=value, cause=cause, operator=call.name, **fields)
+def _way_there(known: History, row: Row) -> str | None:
+    trouble = history.divergence(known, ends_in_a_nan=True) or history.spikes(known)
+    sentences = [trouble.text] if trouble else []
+    growth, rates = row.get("weight_growth") or 0, known.rates[np.isfinite(known.rates)]
+    # Weights grow in healthy jobs too, but slowly.
+    if growth >= WEIGHT_GROWTH and (trouble or len(known.steps) < 2 * growth):
+        much = "beyond measure" if np.isinf(growth) else history.fold(growth)
+        rate = f" It was {rates[-1]:g}." if len(rates) else ""
+        sentences.append(
+            f"The weights grew {much}, as they do under a learning rate that is too high.{rate}"
+        )
+    return " ".join(sentences) or None
+
+
+def _command(first: FirstNan, job: str | None) -> str | None:
+    """One that searches at `--level op`. Data is often loaded before the step that uses it."""
+    if first.cause == nans.WEIGHTS:
+        return None
+    is_in_one_step = first.step is not None and first.cause == nans.MADE
+    if job:
+        steps = f" --steps {first.step}" if is_in_one_step else ""
+        return f"collector run --find-nan --level op{steps} -- {job}"
+    return 'collector.profile(find_nan=True, level="op")'

@@ -37,6 +37,13 @@ _WIDTH = 120
     help="The error allowed, as a share of a tensor's largest value. Default: by dtype.",
 )
 @click.option("--atol", type=options.Amount(), help="And this much more.")
+@click.option(
+    "--map",
+    "mapped",
+    multiple=True,
+    metavar="BASE_MODULE=NEW_MODULE",
+    help="Two modules that are the same, with their parts. It may be repeated.",
+)
 @options.narrowing
 @options.cluster
 @options.output_format
@@ -48,6 +55,7 @@ def diff(
     tensors: bool,
     rtol: float | None,
     atol: float | None,
+    mapped: tuple[str, ...],
     narrowing: dict[str, Any],
     cluster: str | None,
     output_format: str,
@@ -61,8 +69,11 @@ def diff(
     """
     if tensors and (timing or fail_above is not None):
         raise InputError("--timing and --fail-above do not go with --tensors. Compare twice.")
-    if not tensors and (rtol, atol) != (None, None):
-        raise InputError("--rtol and --atol are for tensors. Add --tensors.")
+    if not tensors and (rtol, atol, mapped) != (None, None, ()):
+        raise InputError("--rtol, --atol and --map are for tensors. Add --tensors.")
+    if any(each.count("=") != 1 for each in mapped):
+        raise InputError("--map takes two modules' paths, as in encoder=model.backbone.")
+    modules = dict(each.split("=") for each in mapped)
     with (
         open_sources((base,), narrowing, cluster) as first,
         open_sources((new,), narrowing, is_sent=cluster is not None) as second,
@@ -72,7 +83,7 @@ def diff(
         second.runner = first.runner
         try:
             if tensors:
-                return _tensors(first, second, rtol, atol or 0.0, output_format)
+                return _tensors(first, second, rtol, atol or 0.0, modules, output_format)
             return _timing(first, second, fail_above, output_format)
         finally:
             for side, each in (("BASE", first), ("NEW", second)):
@@ -115,23 +126,34 @@ def _timing(base: "Dataset", new: "Dataset", fail_above: float | None, output_fo
 
 
 def _tensors(
-    base: "Dataset", new: "Dataset", rtol: float | None, atol: float, output_format: str
+    base: "Dataset",
+    new: "Dataset",
+    rtol: float | None,
+    atol: float,
+    modules: dict[str, str],
+    output_format: str,
 ) -> int:
     import attrs
 
-    from collector.analysis.compare.tensors import Difference, compare_runs
+    from collector.analysis.compare.differences import Difference
+    from collector.analysis.compare.tensors import compare_runs
     from collector.analysis.compare.tensors_text import tensor_lines
     from collector.analysis.data.cells import records_table
 
     with progress("comparing"):
-        result = base.apply(functools.partial(compare_runs, new=new, rtol=rtol, atol=atol))
+        result = base.apply(
+            functools.partial(compare_runs, new=new, rtol=rtol, atol=atol, modules=modules)
+        )
     if output_format == "text":
         print(*tensor_lines(result, screen_width(sys.stdout) or _WIDTH), sep="\n", flush=True)
     elif output_format == "csv":
         listed = [*result.context, *filter(None, [result.first]), *result.others]
         write_records(Difference, listed, "csv")
     else:
-        tables = {n: records_table(Difference, getattr(result, n)) for n in ("context", "others")}
+        tables = {
+            n: records_table(Difference, getattr(result, n))
+            for n in ("context", "others", "passing")
+        }
         print("".join(json_pieces(attrs.asdict(result) | tables)))
     warn(result.warnings)
     return int(result.differs)

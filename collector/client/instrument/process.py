@@ -44,6 +44,10 @@ class Process:
             os.environ[identity.RANK_VARIABLE] = str(rank)
             self._recorder.set_rank(rank)
 
+    def launch_command(self) -> str:
+        """What `collector run` was told to start. It is empty for a job that started otherwise."""
+        return os.environ.get(identity.COMMAND_VARIABLE, "")
+
     def epoch_offset_ns(self) -> int:
         """What to take from a time since the epoch to get one on the clock of spans."""
         return identity.epoch_offset_ns()

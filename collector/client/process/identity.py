@@ -14,6 +14,7 @@ from collector.errors import InputError
 RUN_VARIABLE = "COLLECTOR_RUN"
 CAPTURE_VARIABLE = "COLLECTOR_CAPTURE"
 INVOCATION_VARIABLE = "COLLECTOR_INVOCATION"
+COMMAND_VARIABLE = "COLLECTOR_COMMAND"  # what `collector run` has started, as a shell would take it
 WARNED_VARIABLE = "COLLECTOR_WARNED"  # the address of which `collector run` has said that it fails
 
 # Where the start of a process that multiprocessing made can be seen in its stack.

@@ -54,7 +54,7 @@ def attach(instrument: Instrument, *, is_late: bool) -> Callable[[], None]:
     return undo
 
 
-def _start(instrument: Instrument, *, is_late: bool) -> None:
+def _start(instrument: Instrument, *, is_late: bool) -> Tracker:
     earlier = _live_objects() if is_late else []
     _install()
     observer = _new_observer(instrument)
@@ -66,7 +66,15 @@ def _start(instrument: Instrument, *, is_late: bool) -> None:
     tracker = Tracker(instrument, observer, optimizers, is_late=is_late)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         instrument.process.set_rank(torch.distributed.get_rank())
+
+    def watch_custom_functions() -> None:
+        if instrument.options.find_nan and instrument.options.level == "op":
+            safely(patches.watch_custom_functions)
+
+    instrument.on_change(watch_custom_functions)
+    watch_custom_functions()
     _resume(tracker)
+    return tracker
 
 
 def _new_observer(instrument: Instrument) -> Observer:
@@ -115,7 +123,7 @@ def _after_fork() -> None:
     parent, patches.tracker = patches.tracker, None
     if parent is not None and (instrument := current_instrument()):
         _inherited.append(parent)  # spans that were open at the fork still point into its memory
-        _start(instrument, is_late=False)
+        _start(instrument, is_late=False).checker.inherit(parent.checker)
 
 
 _inherited: list[Tracker] = []

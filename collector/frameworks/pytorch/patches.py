@@ -76,6 +76,28 @@ def _modules() -> None:
     torch.nn.modules.module.register_module_parameter_registration_hook(outside_graphs(register))
 
 
+@functools.cache
+def watch_custom_functions() -> None:
+    """Only the search for a NaN needs it, and other jobs should not pay for it."""
+    function: Any = torch.autograd.function
+
+    def enter(exits: Exits, name: str, given: tuple[Any, ...]) -> None:
+        if tracker is not None and tracker.checker.traces_operators:
+            tracker.checker.enter_function(exits, name, given)
+
+    def forward(exits: Exits, given: tuple[Any, ...], _: object) -> None:
+        enter(exits, given[0].__name__, given[1:])
+
+    def backward(exits: Exits, given: tuple[Any, ...], _: object) -> None:
+        enter(exits, type(given[0]).__name__, given[1:])
+
+    # Below `Function.apply`, which dynamo knows and jobs bind early.
+    in_c = vars(torch._C._FunctionBase)["apply"]
+    apply = untraced(lambda *args, **kwargs: in_c(*args, **kwargs), with_callees=False)
+    function._SingleLevelFunction.apply = classmethod(wrapped(apply, forward))
+    function.BackwardCFunction.apply = wrapped(function.BackwardCFunction.apply, backward)
+
+
 def _optimizers() -> None:
     def construct(tracker: Tracker, exits: Exits, optimizer: object) -> None:
         exits.append(lambda: tracker.add_optimizer(optimizer))
@@ -109,11 +131,15 @@ def _waits() -> None:
     def serve_data(tracker: Tracker, exits: Exits) -> None:
         tracker.instrument.process.become_helper(DATA_WORKER)
         tracker.blocks.expect(exits, BATCHES)
+        tracker.checker.serve_data()
 
     def handle_crashes(tracker: Tracker, exits: Exits) -> None:
         """Torch's handlers would replace the one that writes a crashed worker's stack."""
         exits.append(tracker.instrument.process.lend_fatal_signals())
 
+    fetch = torch.utils.data._utils.fetch
+    for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
+        _hook(fetcher, "fetch", lambda tracker, exits: tracker.checker.fetch(exits))
     _hook(torch.utils.data._utils.worker, "_worker_loop", serve_data)
     _hook(torch.utils.data._utils.signal_handling, "_set_worker_signal_handlers", handle_crashes)
 

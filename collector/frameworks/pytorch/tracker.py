@@ -3,7 +3,7 @@
 import collections
 import ctypes
 import threading
-from collections.abc import Iterable
+from collections.abc import Sequence
 from time import monotonic_ns
 from typing import Any
 
@@ -26,7 +26,7 @@ from collector.frameworks.pytorch.settings import Settings
 from collector.frameworks.pytorch.structure.compiles import Compiles
 from collector.frameworks.pytorch.structure.interludes import Interludes
 from collector.frameworks.pytorch.structure.loader_queues import LoaderQueues
-from collector.frameworks.pytorch.structure.module_spans import ModuleSpans
+from collector.frameworks.pytorch.structure.module_spans import NAMES, ModuleSpans
 from collector.frameworks.pytorch.structure.step_finder import StepFinder
 from collector.vocabulary.kinds import NONE
 from collector.vocabulary.labels import Meaning
@@ -59,7 +59,7 @@ class Tracker:
         self,
         instrument: Instrument,
         observer: Observer,
-        optimizers: Iterable[object],
+        optimizers: Sequence[object],
         *,
         is_late: bool,
     ) -> None:
@@ -76,10 +76,12 @@ class Tracker:
         self._flight_recorder = FlightRecorder(instrument)
         self.blocks = Blocks(instrument, observer.native_code(), is_late=is_late)
         self.categories = Categories(self.blocks)
+        self.checker = observer.listener = TensorChecker(instrument, observer, NAMES.of)
+        for optimizer in optimizers:
+            self.checker.models.add_optimizer(optimizer)
         self._memory = MemorySampler(instrument, self.blocks, self._with_each_sample)
         self._thread = _Thread()
         self._forward_step = NONE
-        self.checker = observer.listener = TensorChecker(instrument, observer)
         self._modules = ModuleSpans(instrument, observer, self, self.checker)
         self._is_active = False
         instrument.on_change(self._switch_modules)
@@ -90,6 +92,7 @@ class Tracker:
 
     def close(self) -> None:
         safely(self._settings.tell)
+        safely(self.checker.close)
         self.windows.close()
         self.interludes.close()
         self._memory.close()
@@ -121,6 +124,7 @@ class Tracker:
 
     def add_optimizer(self, optimizer: object) -> None:
         self.steps.cycle.add(optimizer)
+        self.checker.models.add_optimizer(optimizer)
         self._switch_modules()
 
     def before_call(self, module: Any, arguments: tuple[Any, ...]) -> None:
@@ -142,8 +146,8 @@ class Tracker:
         # A checkpoint runs one pass inside another.
         if is_outermost := torch._C._current_graph_task_id() == -1:
             self.interludes.notice_training()
-        if self.checker.is_on:
-            safely(self.checker.before_backward, roots)
+        if is_outermost and self.checker.is_on:
+            safely(self.checker.backward, exits, roots)
         exits.append(lambda: self._mark("backward_end"))
         self._range(exits, BACKWARD)
         if is_outermost:
@@ -178,7 +182,7 @@ class Tracker:
 
     def scale(self, exits: Exits, scaler: Any, loss: object) -> None:
         if self.checker.is_on and scaler.is_enabled():
-            self.checker.before_scaling(exits, loss)
+            self.checker.scale(exits, scaler, loss)
 
     def data(self, exits: Exits, loader: object) -> None:
         self.steps.notice_work()
@@ -240,7 +244,7 @@ class Tracker:
             thread.optimizers, thread.in_update, thread.has_stepped = [], False, False
             try:
                 if was_skipped and self.checker.is_on:
-                    safely(self.checker.before_update, optimizer, scaler)
+                    safely(self.checker.skip_update, optimizer)
             finally:
                 # An update that fails ends no step.
                 if exits.error is None and self.steps.notice_update(optimizers):
@@ -255,7 +259,7 @@ class Tracker:
             thread.has_stepped = True
             self.categories.update(exits, optimizer)
             if self.checker.is_on:
-                safely(self.checker.before_update, optimizer)
+                safely(self.checker.update, exits, optimizer)
         if is_outermost:
             self.steps.notice_work()
             self.interludes.notice_training()
@@ -267,6 +271,7 @@ class Tracker:
 
     def _with_each_sample(self) -> None:
         self._send_marks()
+        safely(self.checker.send_history)
         safely(self._flight_recorder.look)
         safely(self._compiles.look)
 

@@ -1,247 +1,403 @@
-"""Finds what made the first NaN or Inf, and keeps quiet about those that healthy jobs have.
+"""Looks at the tensors that matter, and reports the origin of the first bad value in one.
 
-Each tensor with such values is traced to its *origin*. A NaN or +Inf that is computed from finite
-values is reported at once. The others may be meant: a mask, a missing value, memory that is not yet
-written, a gradient that a scaler will skip. They are reported if they reach something that matters.
+Those are the loss, the gradients, the weights, the buffers, an optimizer's state and a model's
+output. All methods are called inside an `Unseen` block.
 """
 
-import linecache
 import math
-from collections.abc import Iterable
+import re
+import statistics
+import zlib
+from collections.abc import Iterable, Sequence
 from time import monotonic_ns
-from typing import Any, NamedTuple
+from typing import Any
 
-import attrs
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from collector.client.instrument import (
-    Instrument,
-    warn_once,
-)
-from collector.frameworks.pytorch.numerics.source_location import Location
-from collector.frameworks.pytorch.operators.calls import Call, Tensors, copies
-from collector.text.printable import printable
-from collector.vocabulary.kinds import NONE
-from collector.vocabulary.torch_operators import LITERAL, SPREADING, UNINITIALIZED
+from collector.client.instrument import Instrument
+from collector.frameworks.pytorch.numerics import lost_eps
+from collector.frameworks.pytorch.numerics.history import History
+from collector.frameworks.pytorch.numerics.models import Models, Named, leaves_of, parameters_of
+from collector.frameworks.pytorch.numerics.origins import Origin, likeliest
+from collector.frameworks.pytorch.numerics.reports import Reports
+from collector.frameworks.pytorch.numerics.source_location import Location, Locations
+from collector.frameworks.pytorch.numerics.suspects import Suspects
+from collector.frameworks.pytorch.numerics.tracer import Tracer
+from collector.frameworks.pytorch.numerics.values import Bad, Reader, as_real, bad_in, norms_of
+from collector.frameworks.pytorch.operators.calls import Call, Tensors
+from collector.vocabulary import nans
 
-MADE, DATA, COLLECTIVE, UNWRITTEN, CONSTANT = (
-    "made",
-    "data",
-    "collective",
-    "uninitialized",
-    "constant",
-)
-MAX_HELD_BYTES = 256 << 20  # of a call's inputs, copied in case it turns out to matter
-
-
-class Bad(NamedTuple):
-    """Which values that are not finite a tensor has: NaN, +Inf and -Inf."""
-
-    nan: bool = False
-    above: bool = False
-    below: bool = False
-
-    def __bool__(self) -> bool:
-        return self.nan or self.above or self.below
-
-
-def bad_in(tensors: Iterable[Any]) -> Bad:
-    nan = above = below = False
-    for tensor in tensors:
-        if tensor.is_complex():
-            tensor = torch.view_as_real(tensor.resolve_conj())
-        if tensor.is_floating_point() and tensor.numel():
-            values = tensor.float() if tensor.element_size() == 1 else tensor
-            low, high = (each.item() for each in torch.aminmax(values.detach()))
-            nan, above, below = (
-                nan or math.isnan(low),
-                above or high == math.inf,
-                below or low == -math.inf,
-            )
-    return Bad(nan, above, below)
-
-
-@attrs.define
-class Origin:
-    """Where a value that is not finite came from."""
-
-    cause: str
-    operator: str
-    location: Location
-    step: int
-    is_nan: bool = False
-    is_scaled: bool = False
-    tensors: Tensors = attrs.field(factory=dict)
-    time_ns: int = attrs.field(factory=monotonic_ns)
+_LOSS_OPERATOR = re.compile(r"_loss|cross_entropy|kl_div")
+Hit = tuple[Named, Bad]
 
 
 class NanSearch:
-    """The search for one process's first NaN or Inf. It ends with its report."""
+    """The search for one process's first NaN or Inf that matters. It ends with its report."""
 
-    def __init__(self, instrument: Instrument) -> None:
+    def __init__(
+        self,
+        instrument: Instrument,
+        reader: Reader,
+        reports: Reports,
+        models: Models,
+        locations: Locations,
+    ) -> None:
         self.is_over = False
-        self.is_scaling = False  # a gradient scaler is in use
-        self.in_scaler = False
         self.evidence: Tensors = {}  # saved with any finding: the step's batch and random state
-        self.suspect: Origin | None = None  # of this step, for what has not been traced
+        self.tracer = Tracer(lambda: instrument.steps.current, reports.note)
+        self.suspects = Suspects()
+        self.history = History(instrument)
         self._instrument = instrument
-        self._origins: dict[int, tuple[StorageWeakRef, Origin]] = {}
+        self._reader = reader
+        self._reports = reports
+        self._models = models
+        self._locations = locations
+        self._called: set[int] = set()  # the models that have run since the last backward pass
+        self._unused_loss: Origin | None = None
+        self._bad_from_the_start: dict[str, Bad] = {}
+        self._backward_ended_ns = 0
+        self._first_norms: dict[str, float] = {}  # of the weights
 
-    def examine(self, call: Call, location: Location, *, is_certain: bool = True) -> None:
-        """For a call whose outputs may be bad. Unless `is_certain`, what it makes may be meant."""
-        outputs = {key: bad for key, tensor in call.outputs.items() if (bad := bad_in([tensor]))}
-        if not outputs:
-            return
-        made = Bad(*map(any, zip(*outputs.values(), strict=True)))
-        origin, is_reported = self._explain(call, location, made)
-        for key in outputs:
-            self.trace(call.outputs[key], origin)
-        if is_reported and is_certain and not origin.is_scaled:
-            self.report(origin, call if origin.cause != MADE else None, location)
+    @property
+    def _sees_operators(self) -> bool:
+        return self._instrument.options.level == "op"
 
-    def _explain(self, call: Call, location: Location, made: Bad) -> tuple[Origin, bool]:
-        """The origin of a call's bad outputs, and whether it is to be reported now."""
-        if UNINITIALIZED.match(call.name):
-            return self.new_origin(UNWRITTEN, call.name, location, made.nan), False
-        inputs = {key: bad for key, tensor in call.inputs.items() if (bad := bad_in([tensor]))}
-        scalars = [each for each in call.scalars.values() if not math.isfinite(each)]
-        # A NaN comes from a NaN if there is one. Else an Inf explains an Inf, or is worth a look.
-        keys = [key for key, bad in inputs.items() if bad.nan] if made.nan else []
-        known = [self._origin_of(call, key, location, inputs[key]) for key in keys or inputs]
-        earlier = min(known, key=lambda each: (each.cause != MADE, each.time_ns), default=None)
-        if earlier is not None and (keys or not made.nan or earlier.is_scaled):
-            is_foreign = earlier.cause == COLLECTIVE and made.nan
-            return earlier, is_foreign or bool(
-                made.nan and (call.spreads or SPREADING.match(call.name))
-            )
-        if LITERAL.match(call.name) or any(math.isnan(each) or not made.nan for each in scalars):
-            return self.new_origin(
-                DATA if made.nan else CONSTANT, call.name, location, made.nan
-            ), False
-        if earlier is not None and earlier.cause != CONSTANT:
-            return earlier, True  # its Inf has now turned into a NaN
-        origin = self.new_origin(MADE, call.name, location, made.nan)
-        is_reported = (made.nan or made.above) and not origin.is_scaled
-        if sum(t.nbytes for t in call.inputs.values()) <= MAX_HELD_BYTES:
-            origin.tensors = Call(call.name, copies(call.inputs)).named()
-        if is_reported:
-            origin.tensors = call.named() | origin.tensors
-        return origin, is_reported
+    # What comes in.
 
-    def _origin_of(self, call: Call, key: str, location: Location, bad: Bad) -> Origin:
-        tensor: Any = call.originals.get(key, call.inputs[key])
-        if (origin := self.origin_of(tensor)) is None:
-            # Python's own -inf becomes a tensor when an operator is given it for one.
-            is_mask = not bad.nan and (not bad.above or not tensor.dim())
-            origin = self.new_origin(CONSTANT if is_mask else DATA, call.name, location, bad.nan)
-            self.trace(tensor, origin)
+    def begin_step(self) -> None:
+        self.suspects.begin_step()
+        if not self._sees_operators:  # then nothing tells that such memory has been written since
+            self.tracer.origins.forget(nans.COLLECTIVE)
+
+    def take_batch(self, batch: Any) -> None:
+        """From a DataLoader."""
+        self._report_unused_loss()
+        for key, tensor, bad in self._reader.bad_values(self._reader.values_in(batch)):
+            if origin := self._seen_in_data(
+                tensor, bad, nans.LOADER, f"the loader's batch ({key})"
+            ):
+                origin.batch = _checksum(tensor)
+
+    def send_batch(self, batch: Any) -> None:
+        """In a data worker."""
+        for _, tensor, _ in self._reader.bad_values(self._reader.values_in(batch)):
+            if origin := self.tracer.origins.of(tensor):
+                self._reports.note_in_batch(origin, _checksum(tensor))
+
+    def enter_model(self, model: Any, path: str, given: Tensors, *, is_new: bool) -> None:
+        """For an outermost module that has parameters."""
+        if id(model) in self._called:
+            self._report_unused_loss()
+        follows_a_model = bool(self._called - {id(model)})
+        self._called.add(id(model))
+        if is_new:
+            self._first_norms = self._weight_norms(model) | self._first_norms
+            self._pass_over(self._models.parameters(model) + self._models.buffers(model), path)
+        for key, tensor, bad in self._reader.bad_values(given):
+            if tensor.grad_fn is None and not follows_a_model:
+                self._seen_in_data(tensor, bad, path, f"the input of {path} ({key})")
+            elif not self._sees_operators:
+                self.follow_input(tensor, bad, Location(path), nans.IN_INPUT)
+
+    def _seen_in_data(self, tensor: Any, bad: Bad, receiver: str, place: str) -> Origin | None:
+        if bad.is_mask:
+            return None
+        origin = self.tracer.origins.of(tensor)
+        if origin is None or origin.cause in (nans.CONSTANT, nans.UNSEEN):
+            earlier = self.suspects.current
+            location = self._locations.here()
+            origin = self.tracer.new_origin(nans.DATA, receiver, location, bad)
+            origin.notes["seen"] = f"It was seen in {place}."
+            origin.batch = earlier.batch if earlier else ""  # of which this may be a copy
+            origin.hold(Call(receiver, {"0": tensor}))
+            self.tracer.origins.trace(tensor, origin)
+        self.suspects.add(origin)
         return origin
 
-    def new_origin(self, cause: str, operator: str, location: Location, is_nan: bool) -> Origin:
-        is_scaled = self.is_scaling and (
-            self.in_scaler or bool(location.node) or cause == COLLECTIVE
-        )
-        return Origin(cause, operator, location, self._instrument.steps.current, is_nan, is_scaled)
+    def follow_input(self, tensor: Any, bad: Bad, caller: Location, operator: str) -> Origin | None:
+        """Above `--level op`. With no origin and no suspect, the caller's own code has made it."""
+        origin = self.tracer.origins.of(tensor)
+        if origin is None and not bad.is_mask:
+            origin = self.suspects.current
+            origin = origin or self.tracer.made(Call(operator, outputs={"0": tensor}), caller, bad)
+            self.tracer.origins.trace(tensor, origin)
+        self.suspects.add(origin)
+        return origin
 
-    def trace(self, tensor: Any, origin: Origin) -> None:
-        """By storage, which views share. The weak reference keeps its address from being reused."""
-        self._origins = {key: each for key, each in self._origins.items() if not each[0].expired()}
-        storage = tensor.untyped_storage()
-        self._origins[storage._cdata] = StorageWeakRef(storage), origin
+    def _pass_over(self, held: Iterable[Named], receiver: str) -> None:
+        """What a model starts with may be meant, or never used. It is only traced."""
+        for each, bad in self._hits(held):
+            self._bad_from_the_start[each.name] = bad
+            origin = self.tracer.origins.of(each.tensor)
+            if origin is None or origin.cause != nans.MADE:
+                cause = nans.CONSTANT if bad.is_mask else nans.WEIGHTS
+                origin = self.tracer.new_origin(cause, receiver, Location(each.module), bad)
+                origin.notes["seen"] = f"{each.name} had it when the model was first called."
+                self.tracer.origins.trace(each.tensor, origin)
+            self.suspects.add(origin)
 
-    def origin_of(self, tensor: Any) -> Origin | None:
-        return self._origins.get(tensor.untyped_storage()._cdata, (None, None))[1]
+    # What is computed.
 
-    def enter_collective(self, call: Call, location: Location) -> None:
-        """What is bad in its tensors afterwards, and was not before, is another rank's."""
-        for tensor in call.inputs.values():
-            bad, earlier = bad_in([tensor]), self.origin_of(tensor)
-            if not bad or (earlier is not None and earlier.cause == UNWRITTEN):
-                origin = self.new_origin(COLLECTIVE, call.name, location, True)
-                self.trace(tensor, origin)
-                self.suspect = self.suspect or (origin if location.node else None)
-            elif earlier is None or earlier.cause == COLLECTIVE:
-                origin = self.new_origin(
-                    MADE, "backward" if location.node else call.name, Location(), bad.nan
-                )
-                origin.is_scaled = self.is_scaling
-                self.trace(tensor, origin)
-                if self.suspect is None or self.suspect.cause == COLLECTIVE:
-                    self.suspect = origin
+    def take_call(self, call: Call, location: Location) -> None:
+        origin = self.tracer.examine(call, location)
+        if call.tracks_gradients or _LOSS_OPERATOR.search(call.name):
+            self.consider_as_loss(call.outputs, origin, location)
 
-    def require_finite(
-        self,
-        tensors: Tensors,
-        what: str,
-        location: Location,
-        *,
-        only_nan: bool = False,
-        scaled_too: bool = False,
-    ) -> None:
-        """For tensors that matter: the loss, gradients that are applied, a model's outputs."""
-        floats = {
-            key: t for key, t in tensors.items() if t.is_floating_point() and t.element_size() > 1
-        }
-        norms: Any = torch._foreach_norm(list(floats.values())) if floats else ()
-        places = {(each.device, each.dtype) for each in norms}
-        if len(places) > 1:
-            norms = [each.to(norms[0].device, torch.float32) for each in norms]
-        if not norms or math.isfinite(torch.stack(norms).sum().item()):
-            return  # one wait for the device in all
-        for key, tensor in floats.items():
-            if (bad := bad_in([tensor])) and (bad.nan or not only_nan):
-                origin, suspect = self.origin_of(tensor), self.suspect
-                if origin is None and suspect and (suspect.cause != COLLECTIVE or scaled_too):
-                    origin = suspect
-                if origin is None:
-                    origin = self.new_origin(MADE, what, location, bad.nan)
-                    origin.tensors = {"output.0": tensor}
-                if scaled_too or not origin.is_scaled:
-                    named = f" ({key})" if not key.replace(".", "").isdecimal() else ""
-                    origin.is_nan = bad.nan if origin.cause == COLLECTIVE else origin.is_nan
-                    self.report(origin, None, location, f"It reached the {what}{named}.")
-                    return
+    def take_collective(self, call: Call, location: Location) -> None:
+        origin = self.tracer.enter_collective(call, location)
+        if origin is not None and origin.cause != nans.COLLECTIVE:
+            self.suspects.add(origin)
+        elif origin is not None and location.node:
+            self.suspects.add_foreign(origin)
 
-    def report(
-        self, origin: Origin, consumer: Call | None, location: Location, detail: str = ""
-    ) -> None:
-        """Values from outside are reported at the `consumer` that they were given to."""
-        self.is_over = True
-        operator, where, tensors, step = (
-            origin.operator,
-            origin.location,
-            origin.tensors,
-            origin.step,
-        )
-        if origin.cause != MADE:
-            step = self._instrument.steps.current
-            if consumer is not None and origin.cause != COLLECTIVE:
-                if (operator, where) != (consumer.name, location):
-                    detail = f"It was first seen in {operator} at {where.file}:{where.line}."
-                operator, where = consumer.name, location
-            tensors = consumer.named() if consumer is not None else tensors
-        call = None
-        if saved := tensors | self.evidence:
-            fields: dict[str, Any] = {"module": where.module, "node": where.node, "step": step}
-            call = self._instrument.dump(
-                operator, saved, role="finding", stats_only=False, **fields
+    def consider_as_loss(self, outputs: Tensors, origin: Origin | None, where: Location) -> None:
+        """A job that tests its loss never starts a backward pass from a bad one."""
+        scalars = [each for each in outputs.values() if each.numel() == 1]
+        if origin and self._called and not where.node and not self.tracer.in_scaler:
+            bad = bad_in(*scalars)
+            if bad.nan or (bad.above and origin.cause != nans.CONSTANT):
+                self._unused_loss = origin
+
+    def _report_unused_loss(self) -> None:
+        if origin := self._unused_loss:
+            origin.notes["reach"] = "It reached the loss, and no backward pass followed."
+            self._report(origin, reached=nans.LOSS)
+
+    # What matters.
+
+    def leave_model(self, model: Any, result: Any, location: Location) -> None:
+        outputs = [Named(key, "", each) for key, each in self._reader.values_in(result).items()]
+        hits = [each for each in self._check(nans.OUTPUT, outputs) if self._spoils_output(*each)]
+        self._blame(nans.OUTPUT, hits, location)
+        hits = self._spoilt(self._check(nans.BUFFERS, self._models.buffers(model)))
+        self._blame(nans.BUFFERS, [each for each in hits if self._spoils_output(*each)], location)
+
+    def _spoils_output(self, named: Named, bad: Bad) -> bool:
+        """Masks and log-probabilities are healthy, and so is an Inf that the job has written."""
+        origin = self.tracer.origins.of(named.tensor)
+        if bad.nan or origin is None:
+            return not bad.is_mask
+        is_logarithm = bad.is_mask and ("log" in origin.operator or not self._sees_operators)
+        return origin.cause != nans.CONSTANT and not is_logarithm and not self._is_masked(origin)
+
+    @staticmethod
+    def _is_masked(origin: Origin) -> bool:
+        """The sum of two masks that are written as the least finite number overflows."""
+        return origin.bad.is_mask and origin.operator.startswith("aten::add")
+
+    def take_loss(self, roots: Any, location: Location) -> None:
+        """What a backward pass starts from, before any scaling."""
+        self._unused_loss = None
+        named = [Named(key, "", each) for key, each in self._reader.values_in(roots).items()]
+        scalars = [each.tensor for each in named if each.tensor.numel() == 1]
+        if scalars and not any(each.is_complex() for each in scalars):
+            self.history.add_loss(sum(each.item() for each in scalars))
+        hits = self._check(nans.LOSS, named)
+        self._blame(nans.LOSS, [h for h in hits if h[1].nan or h[0].tensor.numel() == 1], location)
+
+    def after_backward(self, roots: Any, result: Any, scale: float, location: Location) -> None:
+        """`result` has the gradients that `torch.autograd.grad` returns."""
+        self._called, self._unused_loss, self._backward_ended_ns = set(), None, monotonic_ns()
+        returned = [Named(key, "", each) for key, each in self._reader.values_in(result).items()]
+        stored = [] if returned else self._gradients(self._models.parameters())
+        if not returned and (not stored or (self._sees_operators and self.tracer.origins)):
+            known = {id(each.tensor) for each in stored}
+            leaves = self._gradients(Named("", "", each) for each in leaves_of(roots))
+            stored += [each for each in leaves if id(each.tensor) not in known]
+        gradients = returned + stored
+        if gradients:
+            self._reports.say_checked(nans.GRADIENTS)
+        norms = norms_of([each.tensor for each in gradients])
+        doubtful = [at for at, norm in enumerate(norms) if not math.isfinite(norm)]
+        hits = self._hits(gradients[at] for at in doubtful)
+        if not hits and not returned:
+            for at in doubtful:  # only its square has overflowed
+                norms[at] = as_real(gradients[at].tensor).cpu().double().norm().item()
+            self.history.add_norms(
+                (each.module, norm / scale) for each, norm in zip(stored, norms, strict=True)
             )
-        text = linecache.getline(where.file, where.line).strip()[:200]
-        value = "NaN" if origin.is_nan else "Inf"
-        self._instrument.add_row(
-            "findings",
-            time_ns=origin.time_ns,
-            step=None if step == NONE else step,
-            value=value,
-            cause=origin.cause,
-            operator=operator,
-            module=where.module or None,
-            node=where.node or None,
-            forward_operator=(where.node and where.forward_operator) or None,
-            source=f"{where.file}:{where.line}: {text}".rstrip(": ") if where.file else None,
-            detail=detail or None,
-            call=call,
+        if hits and not self._may_be_skipped(hits):
+            self._blame(nans.GRADIENTS, hits, location)
+
+    def _may_be_skipped(self, hits: Sequence[Hit]) -> bool:
+        """A scaler leaves out an update that overflows. Some jobs have one of their own."""
+        origins = filter(None, (self.tracer.origins.of(each.tensor) for each, _ in hits))
+        is_half = any(each.tensor.dtype == torch.float16 for each, _ in hits)
+        is_half = is_half or any(each.is_half for each in origins)
+        return self.tracer.is_scaling or (is_half and self._models.has_optimizer)
+
+    def check_gradients(self, optimizer: Any, location: Location) -> None:
+        """For those that no scale can save."""
+        gradients = self._gradients(self._parameters_of(optimizer))
+        self._blame(nans.GRADIENTS, self._hits(gradients), location)
+
+    def after_update(self, optimizer: Any, location: Location) -> None:
+        self.history.add_learning_rate(optimizer)
+        parameters = parameters_of(optimizer)
+        states = [each for own in optimizer.state.values() for each in _state_tensors(own).values()]
+        self._reports.say_checked(nans.PARAMETERS)
+        if states:
+            self._reports.say_checked(nans.STATE)
+        unsure = (each for each in (*parameters, *states) if not self._reader.is_clean(each))
+        if not self._hits(Named("", "", each) for each in unsure):
+            return
+        named = self._parameters_of(optimizer)
+        state = [
+            Named(f"{key} of {each.name}", each.module, tensor)
+            for each in named
+            for key, tensor in _state_tensors(optimizer.state.get(each.tensor)).items()
+        ]
+        weights, spoilt_state = self._spoilt(self._hits(named)), self._hits(state)
+        spoilt_state = [each for each in spoilt_state if self._spoils_output(*each)]
+        if weights or spoilt_state:
+            self.check_gradients(optimizer, location)
+        reason = self._lost_eps_of(optimizer, named, weights)
+        self._blame(nans.PARAMETERS, weights, location, optimizer, reason)
+        self._blame(nans.STATE, spoilt_state, location, optimizer)
+
+    def _lost_eps_of(self, optimizer: Any, named: Sequence[Named], hits: Sequence[Hit]) -> str:
+        """If the first bad weight is bad only where its second moment is zero."""
+        for hit, _ in hits[:1]:
+            parameter = next(each.tensor for each in named if each.name == hit.name)
+            groups = (g for g in optimizer.param_groups if any(p is parameter for p in g["params"]))
+            eps, state = next(groups).get("eps"), optimizer.state.get(parameter, {})
+            moments = (
+                self._reader.local(state.get(k)) for k in ("exp_avg_sq", "square_avg", "sum")
+            )
+            squares = next((each for each in moments if each is not None), None)
+            is_lost = isinstance(eps, float) and 0 < eps <= lost_eps.LEAST_HALF
+            if is_lost and squares is not None and squares.dtype == torch.float16:
+                is_explained = torch.equal(squares == 0, ~hit.tensor.isfinite())
+                return lost_eps.in_words(eps) if is_explained else ""
+        return ""
+
+    def finish(self) -> None:
+        self._report_unused_loss()
+        if origin := self._reports.first_noted:
+            origin.notes["reach"] = (
+                "Whether it matters is not known: the job has no model, loss or gradients."
+            )
+            self._report(origin)
+
+    # How one is blamed.
+
+    def _parameters_of(self, optimizer: Any) -> list[Named]:
+        self._models.add_optimizer(optimizer)
+        own = {id(each) for each in parameters_of(optimizer)}
+        return [each for each in self._models.parameters() if id(each.tensor) in own]
+
+    def _gradients(self, parameters: Iterable[Named]) -> list[Named]:
+        return self._local(
+            each._replace(tensor=each.tensor.grad) for each in parameters if each.tensor.is_leaf
         )
-        self._origins, self.evidence = {}, {}
-        warn_once("nan", f"found the first {value}, in {printable(operator)}. See `collector nan`.")
+
+    def _local(self, named: Iterable[Named]) -> list[Named]:
+        found = (Named(name, module, self._reader.local(each)) for name, module, each in named)
+        return [each for each in found if each.tensor is not None]
+
+    def _hits(self, named: Iterable[Named]) -> list[Hit]:
+        listed = self._local(named)
+        return [(listed[at], bad) for at, bad in self._reader.bad_among([n.tensor for n in listed])]
+
+    def _check(self, sink: str, named: Iterable[Named]) -> list[Hit]:
+        if listed := self._local(named):
+            self._reports.say_checked(sink)
+        return self._hits(listed)
+
+    def _spoilt(self, hits: Iterable[Hit]) -> list[Hit]:
+        """Those with a kind of bad value that they did not start with."""
+
+        def is_new(named: Named, bad: Bad) -> bool:
+            before = self._bad_from_the_start.get(named.name, Bad())
+            return any(now and not then for now, then in zip(bad, before, strict=True))
+
+        return [each for each in hits if is_new(*each)]
+
+    def _blame(
+        self,
+        sink: str,
+        hits: Sequence[Hit],
+        location: Location,
+        optimizer: Any = None,
+        reason: str = "",
+    ) -> None:
+        if not hits or self.is_over:
+            return
+        traced = [self.tracer.origins.of(each.tensor) for each, _ in hits]
+        origin = likeliest(traced)
+        if origin is not None and optimizer is not None and not self._sees_operators:
+            origin = None  # the update has written it since
+        # A backward pass goes from the last parameter to the first.
+        at = traced.index(origin) if origin else -1 if sink == nans.GRADIENTS else 0
+        named, bad = hits[at]
+        suspect = None if self._sees_operators else self._suspect_for(sink)
+        if origin is None or (origin.cause == nans.COLLECTIVE and suspect):
+            origin = suspect or self._first_seen_in(sink, named, bad, location)
+        if origin.cause == nans.COLLECTIVE:
+            origin.bad, origin.step = bad, self._instrument.steps.current
+        origin.reason = origin.reason or reason
+        is_updated = optimizer is not None and origin.time_ns > self._backward_ended_ns
+        if is_updated and not origin.location.module:
+            origin.location = origin.location._replace(module=named.module)
+        name = "" if named.name.replace(".", "").isdecimal() else named.name
+        origin.notes["reach"] = _reach_in_words(sink, origin, name, len(hits))
+        updater = type(optimizer).__name__ if is_updated else None
+        self._report(origin, reached=sink, tensor=name or None, optimizer=updater)
+
+    def _suspect_for(self, sink: str) -> Origin | None:
+        suspect = self.suspects.current
+        if suspect is None or sink in (nans.PARAMETERS, nans.STATE):
+            return None
+        return suspect if suspect.cause != nans.COLLECTIVE or sink == nans.GRADIENTS else None
+
+    def _first_seen_in(self, sink: str, named: Named, bad: Bad, location: Location) -> Origin:
+        if sink in (nans.BUFFERS, nans.PARAMETERS, nans.STATE):
+            location = location._replace(module=named.module)
+        origin = self.tracer.new_origin(nans.MADE, sink, location, bad)
+        origin.hold(Call(sink, outputs={"0": named.tensor}))
+        return origin
+
+    def _weight_norms(self, model: Any = None) -> dict[str, float]:
+        weights = self._local(self._models.parameters(model))
+        norms = norms_of([each.tensor for each in weights])
+        return {each.name: norm for each, norm in zip(weights, norms, strict=True)}
+
+    def _weight_growth(self) -> float | None:
+        """The median of the parameters, since they were first seen."""
+        now, first = self._weight_norms(), self._first_norms
+        ratios = [now[name] / norm for name, norm in first.items() if name in now and norm > 0]
+        ratios = [each for each in ratios if not math.isnan(each)]
+        return statistics.median_low(ratios) if ratios else None
+
+    def _report(self, origin: Origin, **reach: str | None) -> None:
+        if self.is_over:
+            return
+        self.is_over = True
+        self.history.end_step()
+        self.history.send()
+        self._reports.report(origin, self.evidence, weight_growth=self._weight_growth(), **reach)
+        self.tracer.origins.forget()
+        self.evidence, self._unused_loss, origin.tensors = {}, None, {}
+
+
+def _reach_in_words(sink: str, origin: Origin, name: str, count: int) -> str:
+    if origin.operator == sink and sink == nans.GRADIENTS and name:
+        return f"Of the {count} that have it, the last in the model is that of {name}."
+    if origin.operator == sink:
+        return ""
+    words = f"It reached the {sink}{f' ({name})' if name else ''}."
+    is_forward = not origin.location.node and origin.operator.startswith("aten::")
+    if sink == nans.GRADIENTS and is_forward and origin.cause != nans.COLLECTIVE:
+        words += " The loss was finite: masking a value does not keep it out of the backward pass."
+    return words
+
+
+def _state_tensors(state: Any) -> Tensors:
+    """Of one parameter. A count of steps is left out."""
+    items = state.items() if isinstance(state, dict) else ()
+    return {key: each for key, each in items if isinstance(each, torch.Tensor) and key != "step"}
+
+
+def _checksum(tensor: Any) -> str:
+    data = as_real(tensor).cpu().contiguous().reshape(-1).view(torch.uint8)
+    return f"{zlib.crc32(data.numpy().data):08x}"

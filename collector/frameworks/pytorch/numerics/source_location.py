@@ -1,35 +1,43 @@
 """Where in the model and in the user's code an operator runs, or a backward one came from."""
 
 import bisect
+import enum
 import functools
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from collector.client.instrument import (
-    is_ours,
-)
+from collector.client.instrument import is_ours
+from collector.vocabulary.python_files import is_installed, is_machinery
 
 MAX_FORWARD_CALLS = 200_000  # for each thread
 
-_LIBRARIES = (
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.join(os.path.dirname(os.__file__), "contextlib.py"),
-    "<",
-)
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_CHECKPOINTING = os.path.join(_TORCH, "utils", "checkpoint.py")
 
 
 class Location(NamedTuple):
-    """A module of the model, and a line of the user's code."""
+    """A module of the model, and the job's line."""
 
     module: str = ""
     file: str = ""
     line: int = 0
+    own_file: str = ""  # if that line is in an installed package: the user's line that led there
+    own_line: int = 0
     node: str = ""  # in a backward pass. The rest is then the forward operator's place
     forward_operator: str = ""
+
+
+class _Whose(enum.Enum):
+    """Whose code a file is."""
+
+    MACHINERY = enum.auto()
+    PACKAGE = enum.auto()
+    USER = enum.auto()
 
 
 class _Thread(threading.local):
@@ -40,27 +48,31 @@ class _Thread(threading.local):
 
 
 class Locations:
-    """Tells where the job is now, and remembers that for the backward pass."""
+    """Tells where the job is now, and remembers that for the backward pass.
 
-    def __init__(self) -> None:
+    Each thread numbers its own nodes. `forward_thread` says whose the running node is, if known.
+    """
+
+    def __init__(self, forward_thread: Callable[[], int | None]) -> None:
         self.thread = _Thread()
+        self._forward_thread = forward_thread
         self._forward: dict[int, tuple[list[int], list[Location]]] = {}
 
     def here(self) -> Location:
         node = torch._C._current_autograd_node()
-        if node is None or (self.thread.modules and torch.is_grad_enabled()):  # a checkpoint reruns
+        if node is None or (torch.is_grad_enabled() and (self.thread.modules or _is_recomputing())):
             return self._in_python()
-        number = node._sequence_nr()
-        for numbers, locations in reversed(list(self._forward.values())):
+        number, thread = node._sequence_nr(), self._forward_thread()
+        # Autograd's own thread makes nodes only later, when a checkpoint runs again.
+        threads = list(self._forward.values()) if thread is None else [self._forward.get(thread)]
+        for numbers, locations in filter(None, threads):
             # A parameter's own node has the largest number there is.
             if number < 2**63 and (at := bisect.bisect_right(numbers, number)):
                 return locations[at - 1]._replace(node=node.name())
         return Location(node=node.name())
 
-    def note_forward(self, name: str, sequence_number: int) -> None:
-        """Each thread numbers its own nodes, and a node does not say whose it is: latest first."""
-        thread = threading.get_ident()
-        numbers, locations = self._forward[thread] = self._forward.pop(thread, ([], []))
+    def note_forward(self, name: str, sequence_number: int, thread: int) -> None:
+        numbers, locations = self._forward.setdefault(thread, ([], []))
         if numbers and numbers[-1] >= sequence_number:  # the last one made no node
             at = bisect.bisect_left(numbers, sequence_number)
             del numbers[at:], locations[at:]
@@ -71,15 +83,35 @@ class Locations:
 
     def _in_python(self, operator: str = "") -> Location:
         module = self.thread.modules[-1] if self.thread.modules else ""
+        inner, own = ("", 0), ("", 0)
         stack_frame: Any = sys._getframe()
-        while stack_frame is not None and not _is_users(stack_frame.f_code.co_filename):
+        while stack_frame is not None:
+            whose = _whose(file := stack_frame.f_code.co_filename)
+            if whose is _Whose.USER:
+                own = file, stack_frame.f_lineno
+                break
+            if whose is _Whose.PACKAGE and not inner[0]:
+                inner = file, stack_frame.f_lineno
             stack_frame = stack_frame.f_back
-        if stack_frame is None:
-            return Location(module, forward_operator=operator)
-        return Location(module, stack_frame.f_code.co_filename, stack_frame.f_lineno, "", operator)
+        if not inner[0]:
+            inner, own = own, inner
+        return Location(module, *inner, *own, "", operator)
+
+
+def _is_recomputing() -> bool:
+    """Whether a checkpoint runs its function again. Then the stack tells more than the node."""
+    stack_frame: Any = sys._getframe()
+    while stack_frame is not None and stack_frame.f_code.co_name != "_engine_run_backward":
+        if stack_frame.f_code.co_filename == _CHECKPOINTING:
+            return True
+        stack_frame = stack_frame.f_back
+    return False
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_users(file: str) -> bool:
-    is_typed = file.startswith(("<string>", "<stdin>", "<ipython"))
-    return is_typed or not (file.startswith(_LIBRARIES) or is_ours(file) or "torchinductor" in file)
+def _whose(file: str) -> _Whose:
+    if file.startswith(("<string>", "<stdin>", "<ipython")):
+        return _Whose.USER
+    if file.startswith((_TORCH, "<")) or is_ours(file) or is_machinery(file):
+        return _Whose.MACHINERY
+    return _Whose.PACKAGE if is_installed(file) else _Whose.USER

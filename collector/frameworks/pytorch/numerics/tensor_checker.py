@@ -1,27 +1,30 @@
-"""Dumps a job's tensors and searches them for a NaN, at the level that the options ask for."""
+"""Hands what the job does to the dumps and to the search, at the level that the options ask for."""
 
-import json
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from time import monotonic_ns
 from typing import Any
 
 import torch
 
 from collector.client.instrument import Instrument
 from collector.frameworks.pytorch.device import graphs
-from collector.frameworks.pytorch.hooks import Exits, safely, untraced
+from collector.frameworks.pytorch.hooks import Exits, safely
 from collector.frameworks.pytorch.numerics import replay
-from collector.frameworks.pytorch.numerics.nan_search import DATA, MADE, NanSearch, bad_in
+from collector.frameworks.pytorch.numerics.dumper import Dumper
+from collector.frameworks.pytorch.numerics.models import Models
+from collector.frameworks.pytorch.numerics.nan_search import NanSearch
+from collector.frameworks.pytorch.numerics.origins import Origin, likeliest
+from collector.frameworks.pytorch.numerics.reports import Reports
 from collector.frameworks.pytorch.numerics.source_location import Location, Locations
 from collector.frameworks.pytorch.numerics.unseen import Unseen
+from collector.frameworks.pytorch.numerics.values import Reader, has_floats
 from collector.frameworks.pytorch.operators import calls
 from collector.frameworks.pytorch.operators.calls import Call, Tensors, copies, tensors_in
 from collector.frameworks.pytorch.operators.observer import Observer
+from collector.vocabulary import nans
 from collector.vocabulary.kinds import NONE
-from collector.vocabulary.names import (
-    NAN_SEARCH,
-    SKIPPED_STEP,
-)
+from collector.vocabulary.names import NAN_SEARCH, SKIPPED_STEP
 from collector.vocabulary.torch_operators import UNINITIALIZED
 
 COMPILED = "compiled region"
@@ -31,62 +34,74 @@ class TensorChecker:
     """Looks at the job's tensors, to dump them and to find a NaN.
 
     It is the observer's `Listener`, and the tracker tells it of everything above operators.
+    Methods that take `exits` are hooks, as `hooks.py` has them.
     """
 
-    def __init__(self, instrument: Instrument, observer: Observer) -> None:
-        self.locations = Locations()
+    def __init__(
+        self, instrument: Instrument, observer: Observer, path_of: Callable[[Any], str]
+    ) -> None:
+        self.locations = Locations(observer.forward_thread)
+        self.models = Models(path_of)
         self._instrument = instrument
         self._observer = observer
-        self._search = NanSearch(instrument)
-        self._parameter_names: dict[int, str] = {}
-        self._models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._has_loader = self._has_met_a_capture = False
+        self._reports = reports = Reports(instrument)
+        self._reader = reader = Reader(observer.is_clean, reports.say_unchecked)
+        self._search = NanSearch(instrument, reader, reports, self.models, self.locations)
+        self._dumper = Dumper(instrument, self._unseen)
+        self._scaler: Callable[[], Any] = lambda: None
+        self._has_loader = self._has_met_a_capture = self._serves_data = False
         self._said_level = ""
         instrument.steps.on_begin(lambda: safely(self._begin_step) if self.is_on else None)
+        instrument.steps.on_end(self._search.history.end_step)
 
     @property
     def is_on(self) -> bool:
         instrument = self._instrument
         if instrument.options.dump is None and not instrument.options.find_nan:
             return False
-        if graphs.is_any_capturing():
-            return False
-        is_asked = instrument.options.dump is not None or self._searches
-        return is_asked and not instrument.process.is_helper and instrument.is_recording
+        is_asked = self._dumps or self._searches
+        return is_asked and instrument.is_recording and not graphs.is_any_capturing()
 
     @property
     def follows_modules(self) -> bool:
-        return self._instrument.options.level != "step" and self.is_on
+        return self._level != "step" and self.is_on
+
+    @property
+    def traces_operators(self) -> bool:
+        return self._level == "op" and self._searches and self.is_on
+
+    @property
+    def _level(self) -> str:
+        return self._instrument.options.level
+
+    @property
+    def _dumps(self) -> bool:
+        return self._instrument.options.dump is not None and not self._instrument.process.is_helper
 
     @property
     def _searches(self) -> bool:
-        return self._instrument.options.find_nan and not self._search.is_over
+        if not self._instrument.options.find_nan or self._search.is_over:
+            return False
+        return not self._instrument.process.is_helper or (self._serves_data and self._level == "op")
 
     @property
     def wants(self) -> int:
-        options = self._instrument.options
         if not self.is_on:
             return 0
-        if self._searches and self._said_level != options.level:
-            self._said_level = options.level
-            self._instrument.add_fact(NAN_SEARCH, options.level)
+        if self._searches and self._said_level != self._level:
+            self._said_level = self._level
+            self._instrument.add_fact(NAN_SEARCH, self._level)
+            self._reports.say_checked(nans.BEGUN)
         has_peers = torch.distributed.is_available() and torch.distributed.is_initialized()
         wants = calls.COLLECTIVES if self._searches and has_peers else 0
-        if options.level == "op" and self._searches:
+        if self._level == "op" and self._searches:
             wants |= calls.NOT_FINITE
-        if options.level == "op" and options.dump is not None:
+            wants |= 0 if nans.OPERATORS in self._reports.checked else calls.ANY_FLOATS
+        if self._level == "op" and self._dumps:
             wants |= calls.DUMPS
-        if wants and options.kernel_name:
+        if wants and self._instrument.options.kernel_name:
             wants |= calls.VIEWS
         return wants
-
-    def say_graphs_are_unseen(self) -> None:
-        if not self._has_met_a_capture:
-            self._has_met_a_capture = True
-            self._instrument.note(
-                "the job captured a graph of kernels. No values were dumped or checked during "
-                "that, nor inside its replays."
-            )
 
     def _unseen(self) -> Unseen:
         """For every block that looks at tensors, and so may end the search."""
@@ -98,15 +113,44 @@ class TensorChecker:
 
         return Unseen(self._observer.busy_depth(), afterwards)
 
-    def _are_clean(self, values: Iterable[Any]) -> bool:
-        """A quick look that spares most steps the careful one."""
-        is_clean = self._observer.is_clean
-        return all(
-            each is None or (isinstance(each, torch.Tensor) and is_clean(each)) for each in values
-        )
+    # The process.
 
-    def note_forward(self, name: str, sequence_number: int) -> None:
-        self.locations.note_forward(name, sequence_number)
+    def inherit(self, parent: "TensorChecker") -> None:
+        """After a fork, which leaves the parent's tensors where they were."""
+        self._search.tracer.origins = parent._search.tracer.origins
+
+    def serve_data(self) -> None:
+        self._serves_data = True
+        self._observer.update()
+
+    def send_history(self) -> None:
+        self._search.history.send()
+
+    def close(self) -> None:
+        if self._searches and not self._serves_data:
+            if self._level == "op" and self._observer.has_failed_check:
+                self._reports.say_unchecked("some operators, whose tensors could not be read")
+            if self._level == "op" and not self._observer.sees_all_threads:
+                self._reports.say_unchecked("operators on threads that the job started itself")
+            with self._unseen():
+                self._search.finish()
+        self._search.history.end_step()
+        self.send_history()
+
+    def say_graphs_are_unseen(self) -> None:
+        if self._searches:
+            self._reports.say_unchecked("the kernels of captured graphs")
+        if not self._has_met_a_capture:
+            self._has_met_a_capture = True
+            self._instrument.note(
+                "the job captured a graph of kernels. No values were dumped or checked during "
+                "that, nor inside its replays."
+            )
+
+    # Operators, and calls that count as one.
+
+    def note_forward(self, name: str, sequence_number: int, thread: int) -> None:
+        self.locations.note_forward(name, sequence_number, thread)
 
     def take_call(self, call: Call, reasons: int) -> None:
         if torch.compiler.is_compiling():
@@ -114,156 +158,48 @@ class TensorChecker:
         location = self.locations.here()
         with self._unseen():
             if reasons & calls.DUMPS and not UNINITIALIZED.match(call.name):
-                self._dump(call, "op", location)
+                self._dumper.dump(call, "op", location)
             if reasons & calls.COLLECTIVES:
-                self._search.enter_collective(call, location)
+                self._search.take_collective(call, location)
             if reasons & calls.NOT_FINITE and self._searches:
-                self._search.examine(call, location)
+                self._search.tracer.lost_eps.notice(call)
+                self._search.take_call(call, location)
+                is_first = nans.OPERATORS not in self._reports.checked
+                if is_first and any(map(has_floats, call.outputs.values())):
+                    self._reports.say_checked(nans.OPERATORS)
+                    self._observer.update()
 
-    def _dump(self, call: Call, role: str, location: Location, **fields: Any) -> None:
-        arguments = json.dumps(call.scalars) if call.scalars else ""
-        fields |= {
-            "role": role,
-            "module": location.module,
-            "node": location.node,
-            "arguments": arguments,
-        }
-        self._instrument.dump(call.name, call.named(), **fields)
-
-    def enter_module(
-        self, exits: Exits, module: Any, path: str, arguments: Any, is_outermost: bool
-    ) -> None:
-        """`arguments` are the positional ones, and then a dictionary of the keywords."""
-        options, modules = self._instrument.options, self.locations.thread.modules
-        outside, call, is_dumped = self.locations.here(), None, False
-        with self._unseen():
-            if is_outermost or options.level == "module":
-                given = tensors_in(arguments[:-1]) | tensors_in(arguments[-1])
-            if is_outermost and not outside.node:
-                self._meet_model(module, path, given)
-            if options.level == "module":
-                is_dumped = options.dump is not None and self._instrument.wants_dump(path)
-                if is_dumped or self._searches:
-                    call = Call(
-                        path, copies(given), originals=given, spreads=bool(module._parameters)
-                    )
-                if self._searches and not is_outermost:
-                    self._blame_caller(given, outside)
-        location, depth = outside._replace(module=path), len(modules)
+    def enter_function(self, exits: Exits, name: str, arguments: Any) -> None:
+        """The forward or the backward of a custom autograd Function."""
+        location, since_ns = self.locations.here(), monotonic_ns()
 
         def finish() -> None:
-            if len(modules) <= depth:
-                return  # it was interrupted, and no dump is to be made twice
-            del modules[depth:]
-            result = exits.result
-            if call is None and (
-                not (is_outermost and self._searches) or self._are_clean([result])
-            ):
-                return
             with self._unseen():
-                outputs = tensors_in(result)
-                if call is not None:
-                    call.outputs = outputs
-                    if is_dumped:
-                        self._dump(call, "module", location)
-                        self._dump_gradients(outputs, location)
-                    if self._searches:
-                        self._search.examine(call, location)
-                if is_outermost and self._searches:
-                    self._search.require_finite(outputs, "model's output", location, only_nan=True)
+                outputs = self._reader.values_in(exits.result)
+                if self._searches and self._reader.bad_values(outputs):
+                    # What it has changed in place does not show what it was given.
+                    written = {each.untyped_storage()._cdata for each in outputs.values()}
+                    given = self._reader.values_in(arguments).items()
+                    inputs = {k: t for k, t in given if t.untyped_storage()._cdata not in written}
+                    call = Call(name, inputs, outputs)
+                    self._search.tracer.leave_function(call, location, since_ns)
 
         exits.append(finish)
-        modules.append(path)
-
-    def _blame_caller(self, given: Tensors, location: Location) -> None:
-        """At module level, what is bad with no origin was made by the caller's own code."""
-        search = self._search
-        for tensor in given.values():
-            bad = bad_in([tensor])
-            if not (bad.nan or bad.above) or search.origin_of(tensor) is not None:
-                continue
-            if search.suspect is not None and search.suspect.cause == DATA:
-                search.trace(tensor, search.suspect)
-            else:
-                origin = search.new_origin(MADE, location.module, location, bad.nan)
-                origin.tensors = {"output.0": tensor}
-                search.report(origin, None, location)
-                return
-
-    def _dump_gradients(self, outputs: Tensors, location: Location) -> None:
-        def hook(key: str) -> Callable[[Any], None]:
-            def dump(gradient: Any) -> None:
-                with self._unseen():
-                    call = Call(location.module, outputs={key: gradient})
-                    self._dump(call, "module", location._replace(node="gradient of the output"))
-
-            return untraced(
-                lambda gradient: safely(dump, gradient) if gradient is not None else None
-            )
-
-        for key, tensor in outputs.items():
-            if tensor.grad_fn is not None:
-                tensor.register_hook(hook(key))
-
-    def _meet_model(self, model: Any, path: str, given: Tensors) -> None:
-        """Notes the weights once, and each batch, so that a comparison can check them first."""
-        options = self._instrument.options
-        batch = {key: tensor for key, tensor in given.items() if tensor.grad_fn is None}
-        location = Location(path)
-        if self._models.get(id(model)) is not model:
-            self._models[id(model)] = model
-            weights = {_without_wrappers(name): each for name, each in model.named_parameters()}
-            self._parameter_names |= {id(each): name for name, each in weights.items()}
-            listed = list(weights.items()) if options.dump is not None else []
-            for at in range(0, len(listed), calls.MAX_TENSORS):
-                some = dict(listed[at : at + calls.MAX_TENSORS])
-                self._instrument.dump(path, some, role="weights", stats_only=True)
-        if options.dump is not None and batch:
-            is_whole = options.level == "step" and options.dump == "tensors"
-            self._dump(Call(path, batch), "batch", location, stats_only=not is_whole)
-        if self._searches and options.level != "op":
-            if not self._has_loader:
-                self._keep_batch(batch)
-            for tensor in () if self._are_clean(batch.values()) else batch.values():
-                if (bad := bad_in([tensor])) and self._search.origin_of(tensor) is None:
-                    origin = self._search.new_origin(
-                        DATA, path, self.locations.here()._replace(module=path), bad.nan
-                    )
-                    self._search.trace(tensor, origin)
-                    self._search.suspect = origin if bad.nan or bad.above else self._search.suspect
-
-    def take_batch(self, batch: Any) -> None:
-        if self._searches and self._instrument.options.level != "op":
-            self._has_loader = True
-            with self._unseen():
-                self._keep_batch(tensors_in(batch))
-
-    def _keep_batch(self, batch: Tensors) -> None:
-        if self._instrument.steps.current == NONE:
-            self._search.evidence.clear()
-        replay.add_batch(self._search.evidence, batch)
-
-    def _begin_step(self) -> None:
-        self._search.suspect = None
-        if self._searches and self._instrument.options.level != "op":
-            with self._unseen():
-                self._search.evidence = replay.random_state()
 
     def enter_graph(self, exits: Exits, inputs: list[Any]) -> None:
         """A compiled graph is one call. It may reuse its inputs' memory, so they are copied.
 
         The inputs themselves are not held: a replayed graph needs them to die when they first did.
         """
-        options = self._instrument.options
-        if options.level != "op":
+        if self._level != "op":
             return
-        location = self.locations.here()
+        location, origins = self.locations.here(), self._search.tracer.origins
         with self._unseen():
             given = tensors_in(list(inputs))
             call = Call(COMPILED, copies(given))
             for key, copy in call.inputs.items():
-                if (origin := self._search.origin_of(given[key])) is not None:
-                    self._search.trace(copy, origin)
+                if (origin := origins.of(given[key])) is not None:
+                    origins.trace(copy, origin)
         depth = self._observer.graph_depth()
         depth_before = depth.value
 
@@ -273,62 +209,210 @@ class TensorChecker:
             depth.value = depth_before
             with self._unseen():
                 call.outputs = tensors_in(exits.result)
-                if options.dump is not None and options.matches(COMPILED):
-                    self._dump(call, "op", location)
-                if self._searches:  # it also returns what it saves for backward, masks and all
-                    self._search.examine(call, location, is_certain=False)
+                if self._dumps and self._instrument.options.matches(COMPILED):
+                    self._dumper.dump(call, "op", location)
+                if self._searches:
+                    self._reports.say_unchecked("operators inside compiled graphs")
+                    self._search.tracer.examine(call, location)
 
         exits.append(finish)
         depth.value += 1
 
-    def before_backward(self, roots: Any) -> None:
-        if self._instrument.options.dump is None and self._are_clean(roots):
-            return
-        location = self.locations.here()
-        with self._unseen():
-            loss = tensors_in(roots)
-            if (
-                self._instrument.options.level == "step"
-                and self._instrument.options.dump is not None
-            ):
-                self._dump(Call("loss", outputs=loss), "step", location)
-            if self._searches and not self._search.is_scaling:
-                self._search.require_finite(loss, "loss", location)
+    # Modules.
 
-    def before_scaling(self, exits: Exits, loss: Any) -> None:
-        search, location = self._search, self.locations.here()
+    def enter_module(
+        self, exits: Exits, module: Any, path: str, arguments: Any, is_outermost: bool
+    ) -> None:
+        """`arguments` are the positional ones, and then a dictionary of the keywords."""
+        modules, caller = self.locations.thread.modules, self.locations.here()
+        location, depth = caller._replace(module=path), len(modules)
+        is_outermost = is_outermost and not caller.node and not self._serves_data
+        ends: list[Callable[[Any], object]] = []
+
+        def finish() -> None:
+            del modules[depth:]
+            while ends:
+                with self._unseen():
+                    ends.pop()(exits.result)  # if it is interrupted, no dump is made twice
+
+        exits.append(finish)
+        if is_outermost or self._level == "module":
+            with self._unseen():
+                if is_outermost:
+                    ends += self._enter_outermost(module, location, arguments)
+                if self._level == "module":
+                    ends += self._enter_checked_module(module, location, caller, arguments)
+        modules.append(path)
+
+    def _enter_outermost(
+        self, module: Any, location: Location, arguments: Any
+    ) -> list[Callable[[Any], object]]:
+        path, is_new = location.module, self.models.meet(module)
+        given = tensors_in(arguments[:-1]) | tensors_in(arguments[-1])
+        batch = {key: tensor for key, tensor in given.items() if tensor.grad_fn is None}
+        if self._dumps:
+            if is_new:
+                self._dumper.dump_weights(module, path)
+            self._dumper.dump_batch(path, batch)
+        if not self._searches:
+            return []
+        if self._level != "op" and not self._has_loader:
+            self._keep_batch(batch)
+        if isinstance(module, torch.nn.modules.loss._Loss):
+            return [lambda result: self._leave_loss(given, result, location)]
+        if next(module.parameters(), None) is None:  # a metric or a transform is no model
+            return [lambda result: self._leave_helper(given, result, location)]
+        self._search.enter_model(module, path, self._floats_in(arguments), is_new=is_new)
+        return [lambda result: self._search.leave_model(module, result, location)]
+
+    def _leave_helper(self, given: Tensors, result: Any, location: Location) -> Origin | None:
+        """An outermost module with no parameters."""
+        call = Call(location.module, given, self._reader.values_in(result))
+        if call.outputs:
+            self._reports.say_checked(nans.MODULES)
+        if self._level == "step":
+            return self._examine_module(call, location, self._search.suspects.current)
+        return likeliest(map(self._search.tracer.origins.of, call.outputs.values()))
+
+    def _leave_loss(self, given: Tensors, result: Any, location: Location) -> None:
+        origin = self._leave_helper(given, result, location)
+        self._search.consider_as_loss(self._reader.values_in(result), origin, location)
+
+    def _enter_checked_module(
+        self, module: Any, location: Location, caller: Location, arguments: Any
+    ) -> list[Callable[[Any], object]]:
+        """At `--level module`."""
+        path, search = location.module, self._search
+        is_dumped = self._dumps and self._instrument.wants_dump(path)
+        if not (is_dumped or self._searches):
+            return []
+        given = tensors_in(arguments[:-1]) | tensors_in(arguments[-1])
+        call = Call(path, copies(given), originals=given, spreads=bool(module._parameters))
+        bad = self._reader.bad_values(self._floats_in(arguments)) if self._searches else []
+        maker = caller.module or nans.IN_INPUT
+        where = caller if caller.module else location
+        origins = [search.follow_input(tensor, kind, where, maker) for _, tensor, kind in bad]
+        depth = search.suspects.enter_module()
+        search.suspects.add(likeliest(origins))
+
+        def leave(result: Any) -> None:
+            suspect = search.suspects.leave_module(depth)
+            if is_dumped:
+                call.outputs = tensors_in(result)
+                self._dumper.dump_module(call, location)
+            if self._searches:
+                call.outputs = self._reader.values_in(result)
+                if call.outputs:
+                    self._reports.say_checked(nans.MODULES)
+                self._examine_module(call, location, suspect)
+
+        return [leave]
+
+    def _examine_module(
+        self, call: Call, location: Location, suspect: Origin | None
+    ) -> Origin | None:
+        """Gives its bad outputs an origin, and returns that."""
+        tracer, found = self._search.tracer, []
+        for key, tensor, bad in self._reader.bad_values(call.outputs):
+            origin = tracer.origins.of(tensor)
+            if origin is None and suspect is not None and not bad.is_mask:
+                tracer.note_spreading(suspect, call, location, bad)
+                origin = suspect
+            origin = origin or tracer.made(
+                Call(call.name, call.inputs, {key: tensor}), location, bad
+            )
+            tracer.origins.trace(tensor, origin)
+            found.append(origin)
+        self._search.suspects.add(likeliest(found))
+        return likeliest(found)
+
+    def _floats_in(self, arguments: Any) -> Tensors:
+        return self._reader.values_in(arguments[:-1]) | self._reader.values_in(arguments[-1])
+
+    # Batches and steps.
+
+    def take_batch(self, batch: Any) -> None:
         if self._searches:
             with self._unseen():
-                search.require_finite(tensors_in(loss), "loss", location)
-        exits.append(lambda: setattr(search, "in_scaler", False))
-        search.is_scaling = search.in_scaler = True
+                self._search.take_batch(batch)
+                if self._level != "op":
+                    self._has_loader = True
+                    self._keep_batch(tensors_in(batch))
 
-    def before_update(self, optimizer: Any, scaler: Any = None) -> None:
-        """With a `scaler`, the update was skipped. That is healthy until the scale is below 1."""
-        options = self._instrument.options
-        parameters = [each for group in optimizer.param_groups for each in group["params"]]
-        if options.dump is None and scaler is None and self._are_clean(p.grad for p in parameters):
-            return
+    def fetch(self, exits: Exits) -> None:
+        """A loader is about to put a batch together."""
+
+        def finish() -> None:
+            with self._unseen():
+                self._search.send_batch(exits.result)
+
+        if self._serves_data and self.traces_operators:
+            exits.append(finish)
+
+    def _keep_batch(self, batch: Tensors) -> None:
+        if self._instrument.steps.current == NONE:
+            self._search.evidence.clear()
+        replay.add_batch(self._search.evidence, batch)
+
+    def _begin_step(self) -> None:
+        self._search.begin_step()
+        if self._searches and self._level != "op":
+            with self._unseen():
+                self._search.evidence = replay.random_state()
+
+    def backward(self, exits: Exits, roots: Any) -> None:
+        """The outermost pass."""
         location = self.locations.here()
+
+        def finish() -> None:
+            if self._searches and exits.error is None:
+                with self._unseen():
+                    scale = scaler.get_scale() if (scaler := self._scaler()) else 1.0
+                    self._search.after_backward(roots, exits.result, scale, location)
+
+        exits.append(finish)
         with self._unseen():
-            gradients = {
-                self._parameter_names.get(id(each), str(number)): each.grad
-                for number, each in enumerate(parameters)
-                if calls.is_plain(each.grad)
-            }
-            if options.level == "step" and options.dump is not None:
-                self._dump(
-                    Call("gradients", outputs=gradients), "step", location._replace(node="backward")
-                )
-            # A fused optimizer is called with the scaler's verdict, and skips the update itself.
-            is_skipped = scaler is not None or bool(getattr(optimizer, "found_inf", 0))
-            if is_skipped and self._instrument.steps.current != NONE:
-                self._instrument.add_fact(SKIPPED_STEP, str(self._instrument.steps.current))
-            if self._searches and (
-                not is_skipped or (scaler is not None and scaler.get_scale() < 1)
-            ):
-                self._search.require_finite(gradients, "gradients", location, scaled_too=True)
+            if self._level == "step" and self._dumps:
+                self._dumper.dump_loss(roots, location)
+            if self._searches and not self._search.tracer.is_scaling:
+                self._search.take_loss(roots, location)
 
+    def scale(self, exits: Exits, scaler: Any, loss: Any) -> None:
+        tracer, location = self._search.tracer, self.locations.here()
+        if self._searches:
+            with self._unseen():
+                self._search.take_loss(loss, location)
+        exits.append(lambda: setattr(tracer, "in_scaler", False))
+        tracer.is_scaling = tracer.in_scaler = True
+        self._scaler = weakref.ref(scaler)
 
-def _without_wrappers(name: str) -> str:
-    return name.replace("_orig_mod.", "").removeprefix("module.")
+    def update(self, exits: Exits, optimizer: Any) -> None:
+        location = self.locations.here()
+
+        def finish() -> None:
+            if self._searches and exits.error is None:
+                with self._unseen():
+                    self._search.after_update(optimizer, location)
+
+        exits.append(finish)
+        # A fused optimizer is called with the scaler's verdict, and skips the update itself.
+        if getattr(optimizer, "found_inf", 0):
+            self.skip_update(optimizer)
+        else:
+            self._dump_gradients(optimizer)
+
+    def skip_update(self, optimizer: Any) -> None:
+        """A scaler has left it out. That is healthy until the scale is below 1."""
+        self._dump_gradients(optimizer)
+        if self._instrument.steps.current != NONE:
+            self._instrument.add_fact(SKIPPED_STEP, str(self._instrument.steps.current))
+        location, scaler = self.locations.here(), self._scaler()
+        with self._unseen():
+            if self._searches and scaler is not None and scaler.get_scale() < 1:
+                self._search.check_gradients(optimizer, location)
+
+    def _dump_gradients(self, optimizer: Any) -> None:
+        if self._level == "step" and self._dumps:
+            location = self.locations.here()
+            with self._unseen():
+                self._dumper.dump_gradients(optimizer, location)

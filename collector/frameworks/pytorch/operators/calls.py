@@ -7,6 +7,7 @@ import torch
 
 # What a listener wants to hear of, as in cpp/checks.h.
 DUMPS, NOT_FINITE, COLLECTIVES, VIEWS = 1, 2, 4, 8
+ANY_FLOATS = 16  # with NOT_FINITE: finite calls too, to learn that there is something to check
 MAX_TENSORS = 2000  # of one side of a call; a dump holds 4,096
 
 Tensors = dict[str, Any]
@@ -25,6 +26,7 @@ class Call:
     scalars: dict[str, float] = attrs.field(factory=dict)
     originals: Tensors = attrs.field(factory=dict)  # of those inputs that are copies
     spreads: bool = False  # a module with weights, in which one NaN becomes many
+    tracks_gradients: bool = False
 
     def named(self) -> Tensors:
         sides = (("input", self.inputs), ("output", self.outputs))
@@ -41,8 +43,8 @@ class Listener(Protocol):
     @property
     def wants(self) -> int: ...
 
-    def note_forward(self, name: str, sequence_number: int) -> None:
-        """An operator is about to make autograd nodes, from this number on."""
+    def note_forward(self, name: str, sequence_number: int, thread: int) -> None:
+        """An operator is about to make autograd nodes, from this number of its thread's on."""
 
     def take_call(self, call: Call, reasons: int) -> None: ...
 
@@ -56,7 +58,12 @@ def is_plain(value: object) -> bool:
         tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested or tensor.is_quantized
     )
     is_wrapper = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
-    return not (is_odd or is_wrapper or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+    if is_odd or is_wrapper or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return False
+    # FSDP frees a parameter's memory and leaves its shape.
+    return not tensor._is_zerotensor() and bool(
+        tensor.untyped_storage().size() or not tensor.numel()
+    )
 
 
 def tensors_in(value: Any, key: str = "", depth: int = 0) -> Tensors:

@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+import threading
 from typing import Any, ClassVar
 
 import torch
@@ -26,6 +27,7 @@ from collector.vocabulary.torch_operators import OVERWRITING, WITH_TELLING_VALUE
 MAX_LISTED = 30
 MAX_SHAPED_LABELS = 80_000
 _BEGIN_RANGE, _END_RANGE = "profiler::_record_function_enter", "profiler::_record_function_exit"
+_ASYNCHRONOUS = "_c10d_functional"  # their outputs are not written until the job waits for them
 # Kineto's words, where they are not torch's own.
 _DTYPES = {
     torch.float32: "float",
@@ -44,6 +46,7 @@ class FallbackObserver(Observer):
     """The observer in Python. It sees operators below autograd: `addmm`, and not `linear`."""
 
     name = "python"
+    sees_all_threads = False
     active: ClassVar["FallbackObserver | None"] = None
 
     def __init__(self, instrument: Instrument) -> None:
@@ -197,12 +200,20 @@ def _checked(
         if wants & calls.COLLECTIVES:
             safely(listener.take_call, Call(schema.name, tensors_in(arguments)), calls.COLLECTIVES)
         return operator(*arguments, **options)
+    if schema.name.startswith(_ASYNCHRONOUS):
+        result = operator(*arguments, **options)
+        if wants & calls.COLLECTIVES and not schema.is_mutable and "wait" not in schema.name:
+            call = Call(schema.name, tensors_in(arguments), tensors_in(result))
+            safely(listener.take_call, call, calls.COLLECTIVES)
+        return result
     if not (reasons := wants & (calls.DUMPS | calls.NOT_FINITE)):
         return operator(*arguments, **options)
+    call, written = Call(schema.name), []
     if torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(arguments).values()):
         # Autograd is above us, and has made this operator's node already.
-        safely(listener.note_forward, schema.name, torch.autograd._get_sequence_nr() - 1)
-    call, written = Call(schema.name), []
+        number = torch.autograd._get_sequence_nr() - 1
+        safely(listener.note_forward, schema.name, number, threading.get_ident())
+        call.tracks_gradients = True
     for index, argument in enumerate(schema.arguments):
         value = arguments[index] if index < len(arguments) else options.get(argument.name)
         found = tensors_in(value, str(index))

@@ -60,6 +60,7 @@ _SIGNATURES: dict[str, list[Any]] = {  # the result, and then the arguments
     "enter_backward": [None, c_void_p],
     "leave_backward": [None, c_void_p],
     "is_clean": [c_bool, c_void_p],
+    "forward_thread": [c_int64, c_void_p],
     "new_id": [c_int64, c_void_p],
     "outermost_ns": [c_int64, c_void_p],
     "has_shed_shapes": [c_bool, c_void_p],
@@ -82,6 +83,7 @@ class NativeObserver(Observer):
     """
 
     name = "native"
+    sees_all_threads = True
     active: ClassVar["NativeObserver | None"] = None
     _retired: ClassVar[list["NativeObserver"]] = []  # their memory is kept while spans end in it
 
@@ -213,6 +215,9 @@ class NativeObserver(Observer):
     def is_clean(self, tensor: Any) -> bool:
         return bool(self._library.is_clean(tensor._cdata))
 
+    def forward_thread(self) -> int | None:
+        return int(self._library.forward_thread(self._sink)) or None
+
     def new_id(self) -> int:
         return int(self._library.new_id(self._sink))
 
@@ -278,9 +283,10 @@ class _Entry(ctypes.Structure):
 
 
 @untraced
-def _note_forward(name: bytes, sequence_number: int) -> None:
+def _note_forward(name: bytes, sequence_number: int, thread: int) -> None:
     if (observer := NativeObserver.active) is not None and observer.listener is not None:
-        safely(observer.listener.note_forward, name.decode(errors="replace"), sequence_number)
+        text = name.decode(errors="replace")
+        safely(observer.listener.note_forward, text, sequence_number, thread)
 
 
 @untraced
@@ -292,6 +298,7 @@ def _take_call(name: bytes, reasons: int, entries: Any, count: int) -> None:
         key = f"{entry.index}.{entry.item}" if entry.item >= 0 else str(entry.index)
         places: Any = (call.inputs, call.outputs, call.scalars, call.originals)
         places[entry.role][key] = entry.scalar if entry.role == 2 else wrap(entry.tensor)
+        call.tracks_gradients |= entry.role == 1 and bool(entry.scalar)
     safely(observer.listener.take_call, call, reasons)
 
 
@@ -304,7 +311,7 @@ _TAKE_CALL = ctypes.CFUNCTYPE(None, c_char_p, c_uint32, ctypes.POINTER(_Entry), 
 _CALLBACKS = (
     ctypes.CFUNCTYPE(c_uint32, c_char_p)(untraced(callback(_judge))),
     ctypes.CFUNCTYPE(None)(untraced(callback(_reach_launch_count))),
-    ctypes.CFUNCTYPE(None, c_char_p, c_int64)(untraced(callback(_note_forward))),
+    ctypes.CFUNCTYPE(None, c_char_p, c_int64, c_int64)(untraced(callback(_note_forward))),
     _TAKE_CALL(untraced(callback(_take_call, repeats=False))),
     ctypes.CFUNCTYPE(c_bool, c_char_p)(untraced(callback(_overwrites))),
 )

@@ -38,6 +38,7 @@ class Observer(abc.ABC):
     """
 
     name: str  # for the run's facts
+    sees_all_threads: bool
 
     def __init__(self, instrument: Instrument) -> None:
         self.instrument = instrument
@@ -88,6 +89,10 @@ class Observer(abc.ABC):
     def is_clean(self, tensor: Any) -> bool:
         """True if a quick look shows that it is finite. False says nothing."""
         return False
+
+    def forward_thread(self) -> int | None:
+        """The `thread` that `note_forward` was given for the node that this thread is running."""
+        return None
 
     def update(self) -> None:  # noqa: B027
         """Takes note that what the listener wants has changed."""

@@ -7,6 +7,7 @@
 
 #include <cmath>
 #include <exception>
+#include <utility>
 
 #include "finite.h"
 #include "span.h"
@@ -14,13 +15,13 @@
 namespace collector {
 
 // What Python wants to hear of; and for one call, why it is told.
-enum Wants : uint32_t { kDumps = 1, kNotFinite = 2, kCollectives = 4, kViews = 8 };
+enum Wants : uint32_t { kDumps = 1, kNotFinite = 2, kCollectives = 4, kViews = 8, kAnyFloats = 16 };
 enum Role : int32_t { kInput, kOutput, kScalar, kOriginal };
 
 struct Entry {
     Role role;
     int32_t index, item;  // the argument, and the place in its list or -1
-    double scalar;
+    double scalar;        // for an output, whether it requires a gradient
     const at::Tensor* tensor;
 };
 
@@ -49,12 +50,16 @@ class Check final : public at::ObserverContext {
     void begin(const at::RecordFunction& function, Thread& thread) {
         const Sink& sink = *thread.sink;
         const uint32_t wants = sink.wants.load(relaxed);
+        if (function.scope() == at::RecordScope::BACKWARD_FUNCTION) {
+            node_of_ = &thread, thread.nodes++;
+            outer_forward_thread_ = std::exchange(thread.forward_thread, function.forwardThreadId());
+        }
         if (function.scope() != at::RecordScope::FUNCTION || thread.in_graph) return;
         if (!(wants & (kDumps | kNotFinite)) && std::strncmp(function.name(), "c10d::", 6)) return;
         if (thread.stack.depth() < 2 && !python.thread_state()) return;  // a backend's own worker
         if (wants & (kDumps | kNotFinite) && function.seqNr() >= 0 && !thread.checking) {
             const Busy busy(thread);
-            python.note_forward(function.name(), function.seqNr());
+            python.note_forward(function.name(), function.seqNr(), at::RecordFunction::currentThreadId());
         }
         const Schema& schema = schema_of(function, thread);
         const OpenSpan* const innermost = thread.stack.innermost(nullptr);
@@ -71,6 +76,8 @@ class Check final : public at::ObserverContext {
     }
 
     void end(const at::RecordFunction& function) {
+        // Autograd still adds up a node's gradients after it, so the outermost's thread stays.
+        if (node_of_ && --node_of_->nodes) node_of_->forward_thread = outer_forward_thread_;
         if (!thread_) return;
         thread_->checking &= ~reasons_;
         if (is_done_ || std::uncaught_exceptions() > exceptions_) return;
@@ -86,13 +93,34 @@ class Check final : public at::ObserverContext {
             has_output = true;
             if (written_.empty() && views_input(tensor)) continue;
             is_view = false;
-            is_bad = is_bad || (reasons_ & kNotFinite && !is_finite(tensor));
+            is_bad = is_bad || (reasons_ & kNotFinite && is_worth_a_look(tensor));
         }
         const bool is_dumped = reasons_ & kDumps && (wants_ & kViews || (has_output && !is_view));
         if (is_dumped || is_bad) tell(function, (is_dumped ? kDumps : 0u) | (is_bad ? kNotFinite : 0u));
     }
 
   private:
+    bool is_worth_a_look(const at::Tensor& output) const {
+        if (wants_ & kAnyFloats && (output.is_floating_point() || output.is_complex())) return true;
+        return (output.scalar_type() == at::kHalf && has_tiny_number()) || !is_finite(output);
+    }
+
+    // One that float16 rounds to zero: see ../../numerics/lost_eps.py.
+    bool has_tiny_number() const {
+        return std::any_of(taken_.begin(), taken_.end(), [](const auto& each) {
+            const auto& [entry, tensor] = each;
+            double number = entry.role == kScalar ? entry.scalar : 0;
+            if (entry.role == kInput && tensor.is_cpu() && !tensor.dim() && tensor.scalar_type() == at::kDouble)
+                number = *static_cast<const double*>(tensor.const_data_ptr());
+            return number > 0 && number <= 0x1p-25;
+        });
+    }
+
+    static bool is_subclass(const c10::IValue& value) {
+        if (value.isTensor()) return value.toTensor().key_set().has(c10::DispatchKey::Python);
+        return value.isList() && std::any_of(value.toListRef().begin(), value.toListRef().end(), is_subclass);
+    }
+
     static const Schema& schema_of(const at::RecordFunction& function, Thread& thread) {
         const std::string_view name = function.name();
         const uint64_t key = hash_text(hash_text(0, name.data()), overload_of(function));
@@ -100,7 +128,8 @@ class Check final : public at::ObserverContext {
         Schema& schema = place->second;
         if (const auto found = is_new ? function.operator_schema() : std::nullopt) {
             const Busy busy(thread);
-            schema.exists = name.substr(0, 10) != "profiler::";
+            // A functional collective's output is written later. The `c10d::` inside it is seen.
+            schema.exists = name.substr(0, 10) != "profiler::" && name.substr(0, 16) != "_c10d_functional";
             schema.is_collective = name.substr(0, 6) == "c10d::";
             schema.overwritten = python.overwrites(name.data());
             for (size_t i = 0; i < std::min<size_t>(found->arguments().size(), 64); i++) {
@@ -112,12 +141,13 @@ class Check final : public at::ObserverContext {
         return schema;
     }
 
-    // False for a subclass's call: the plain operators that it makes are checked instead.
+    // False for a subclass's call, or one under `torch.func`: the plain operators that it makes
+    // are checked instead.
     bool take_inputs(const at::RecordFunction& function, const Schema& schema, Thread& thread) {
         const Inputs inputs = function.inputs();
+        if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode)) return false;
+        if (std::any_of(inputs.begin(), inputs.end(), is_subclass)) return false;
         for (size_t i = 0; i < inputs.size(); i++) {
-            if (inputs[i].isTensor() && inputs[i].toTensor().key_set().has(c10::DispatchKey::Python))
-                return false;
             const uint64_t bit = i < 64 ? 1ULL << i : 0;
             if (schema.written & bit && !schema.is_collective) written_.push_back(inputs[i]);
             if (!(schema.overwritten & bit)) add(kInput, i, inputs[i]);
@@ -134,7 +164,8 @@ class Check final : public at::ObserverContext {
 
     void add(Role role, int32_t index, const c10::IValue& value, int32_t item = -1) {
         if (value.isTensor()) {
-            if (is_plain(value.toTensor())) taken_.push_back({{role, index, item, 0, nullptr}, value.toTensor()});
+            const at::Tensor& tensor = value.toTensor();
+            if (is_plain(tensor)) taken_.push_back({{role, index, item, 1.0 * tensor.requires_grad(), nullptr}, tensor});
         } else if (value.isList()) {
             int32_t at = std::max(item, 0) * 1000;
             for (const auto& each : value.toListRef()) {
@@ -171,7 +202,8 @@ class Check final : public at::ObserverContext {
         python.take_call(function.name(), reasons, entries.data(), entries.size());
     }
 
-    Thread* thread_ = nullptr;
+    Thread *thread_ = nullptr, *node_of_ = nullptr;
+    int64_t outer_forward_thread_ = 0;
     uint32_t reasons_ = 0, wants_ = 0;
     int exceptions_ = 0;
     bool is_done_ = false;

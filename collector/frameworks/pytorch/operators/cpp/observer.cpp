@@ -302,6 +302,8 @@ bool collector_is_clean(c10::TensorImpl* impl) {
     return is_scanned && !tensor.is_complex() && tensor.element_size() > 1 && is_finite(tensor);
 }
 
+int64_t collector_forward_thread(Sink* sink) { return this_thread(sink).forward_thread; }
+
 bool collector_has_failed_check(Sink* sink) { return sink->has_failed_check; }
 
 bool collector_has_shed_shapes(Sink* sink) { return sink->labels.has_shed_shapes; }

@@ -25,7 +25,7 @@ enum Verdict : uint32_t { kMatches = 1, kIsTheRange = 2 };
 inline struct Python {
     uint32_t (*judge)(const char* name);
     void (*reach_launch_count)();
-    void (*note_forward)(const char* name, int64_t sequence_number);
+    void (*note_forward)(const char* name, int64_t sequence_number, int64_t thread);
     void (*take_call)(const char* name, uint32_t reasons, const void* entries, size_t count);
     bool (*overwrites)(const char* name);
     char* (*thread_state)();
@@ -89,6 +89,8 @@ struct Thread {
     bool in_module = false;
     int32_t busy = 0, in_graph = 0;
     uint32_t checking = 0;  // what an enclosing operator is being checked for
+    int64_t forward_thread = 0;  // the one that made the node that this one runs, or ran last
+    int32_t nodes = 0;           // that it is inside
     int64_t last_id = 0, end_id = 0;
     int64_t failed_id = -1;  // of the last operator, if it threw
     std::array<collector_record*, 16> slots{};  // by depth

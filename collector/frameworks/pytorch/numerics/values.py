@@ -1,0 +1,135 @@
+"""Finds the values behind the job's tensors, and says which are not finite."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from collector.frameworks.pytorch.operators.calls import Tensors, is_plain
+
+MAX_DEPTH = 4  # of lists and dictionaries
+_SPARSE = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+
+
+class Bad(NamedTuple):
+    """Which values that are not finite a tensor has: NaN, +Inf and -Inf."""
+
+    nan: bool = False
+    above: bool = False
+    below: bool = False
+
+    def __bool__(self) -> bool:
+        return self.nan or self.above or self.below
+
+    @property
+    def is_mask(self) -> bool:
+        """Whether it has only -Inf, as healthy masks do."""
+        return self.below and not (self.nan or self.above)
+
+
+def bad_in(*tensors: Any) -> Bad:
+    nan = above = below = False
+    for tensor in filter(has_floats, tensors):
+        low, high = (each.item() for each in torch.aminmax(as_real(tensor)))
+        nan = nan or math.isnan(low)
+        above = above or high == math.inf
+        below = below or low == -math.inf
+    return Bad(nan, above, below)
+
+
+def has_floats(tensor: Any) -> bool:
+    return bool((tensor.is_floating_point() or tensor.is_complex()) and tensor.numel())
+
+
+def as_real(tensor: Any) -> Any:
+    """In a dtype that torch can compare and sum."""
+    tensor = tensor.detach()
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor.float() if tensor.element_size() == 1 else tensor
+
+
+def norms_of(tensors: Sequence[Any]) -> list[float]:
+    """It waits once for each device and dtype. A sum of squares may overflow, to Inf."""
+    groups = collections.defaultdict(list)
+    for at, tensor in enumerate(tensors):
+        groups[tensor.device, tensor.dtype].append(at)
+    norms = [0.0] * len(tensors)
+    for places in groups.values():
+        group = [as_real(tensors[at]) for at in places]
+        wide = torch.float64 if group[0].dtype == torch.float64 else torch.float32
+        stacked = torch.stack(torch._foreach_norm(group, 2, dtype=wide))
+        for at, norm in zip(places, stacked.tolist(), strict=True):
+            norms[at] = norm
+    return norms
+
+
+class Reader:
+    """Reaches the dense tensors inside wrappers, such as DTensors and those of `torch.func`.
+
+    `is_clean` is a quick look, which says True only of what is finite. `skip` is told the kind of
+    each tensor that cannot be read.
+    """
+
+    def __init__(self, is_clean: Callable[[Any], bool], skip: Callable[[str], None]) -> None:
+        self.is_clean = is_clean
+        self._skip = skip
+
+    def local(self, value: Any) -> Any:
+        """This process's part of a tensor's floats, or None."""
+        if not isinstance(value, torch.Tensor):
+            return None
+        tensor: Any = value
+        if is_plain(tensor):
+            return tensor if has_floats(tensor) else None
+        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            return self.local(torch._C._functorch.get_unwrapped(tensor))
+        if type(tensor).__name__ == "AsyncCollectiveTensor" and not tensor.completed:
+            self._skip("results of collectives that the job had not yet waited for")
+        elif hasattr(tensor, "__tensor_flatten__"):
+            inner = (self.local(getattr(tensor, n)) for n in tensor.__tensor_flatten__()[0])
+            return next((each for each in inner if each is not None), None)
+        elif tensor.is_sparse:
+            return self.local(tensor._values())
+        elif tensor.layout in _SPARSE or tensor.is_nested:
+            return self.local(tensor.values())
+        elif type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            self._skip(f"tensors of the class {type(tensor).__name__}")
+        return None
+
+    def values_in(self, value: Any, key: str = "", depth: int = 0) -> Tensors:
+        """The `local` parts of the tensors in nested containers. A lone one has the key 0."""
+        if isinstance(value, torch.Tensor):
+            tensor = self.local(value)
+            return {} if tensor is None else {key or "0": tensor}
+        found: Tensors = {}
+        for place, each in _items(value) if depth <= MAX_DEPTH else ():
+            found |= self.values_in(each, f"{key}.{place}" if key else str(place), depth + 1)
+        return found
+
+    def bad_among(self, tensors: Sequence[Any]) -> list[tuple[int, Bad]]:
+        """The places of those that are not finite."""
+        unsure = [at for at, each in enumerate(tensors) if not self.is_clean(each)]
+        norms = norms_of([tensors[at] for at in unsure])
+        doubtful = (at for at, norm in zip(unsure, norms, strict=True) if not math.isfinite(norm))
+        return [(at, bad) for at in doubtful if (bad := bad_in(tensors[at]))]
+
+    def bad_values(self, tensors: Tensors) -> list[tuple[str, Any, Bad]]:
+        keys, listed = list(tensors), list(tensors.values())
+        return [(keys[at], listed[at], bad) for at, bad in self.bad_among(listed)]
+
+
+def _items(value: Any) -> Iterable[tuple[Any, Any]]:
+    """It runs none of the job's code, which a mapping of its own class could have."""
+    if isinstance(value, list | tuple):
+        return enumerate(value)
+    if isinstance(value, collections.UserDict):
+        return value.data.items()
+    if isinstance(value, dict):
+        return value.items()
+    if dataclasses.is_dataclass(type(value)):
+        return getattr(value, "__dict__", {}).items()
+    return ()
