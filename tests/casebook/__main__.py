@@ -27,7 +27,9 @@ def busy_machine(count):
 def score(title, cases, root, is_loaded):
     right = 0
     for case in cases:
-        (folder := root / f"{title} {case.job}".replace(" ", "-")).mkdir(parents=True)
+        (folder := root / f"{title} {case.job} {case.level}".strip().replace(" ", "-")).mkdir(
+            parents=True
+        )
         found = findings(case, folder)
         right += (is_ok := is_right(case, found, is_loaded=is_loaded))
         texts = [each["text"] for each in found][: 1 if is_ok else 3]

@@ -22,6 +22,7 @@ class Case(NamedTuple):
     has_a_line: bool = True
     ranks: int = 1
     is_quick: bool = False  # it is in CI, so no load on the machine may change its result
+    level: str = ""  # of --find-nan, for a job of `numbers.py`
 
 
 PLANTED = [
@@ -73,7 +74,29 @@ PLANTED = [
     Case("raises", "fault", "exception", is_quick=True),
     Case("plain_python", "python"),
 ]
+NUMBERS = [
+    Case("after_a_harmless_one", "nan", words="step 3: aten::log made a NaN. It took the log of a"),
+    Case("variance_overflows", "nan", words="running_var"),
+    Case("blank_picture 0", "nan", words="step 3: aten::div made a NaN. The denominator is zero"),
+    Case("blank_picture 2", "nan", words="step 3: aten::div made a NaN. The denom", is_quick=True),
+    Case("custom_gradient", "nan", words="LengthBackward made a NaN"),
+    Case("half_rmsprop", "nan", words="RMSprop's update of 0.weight"),
+    Case("padded_row", "nan", words="all masked"),
+    Case("parallel sharded 1", "nan", words="step 0: aten::div", ranks=2),
+    Case("parallel split 1", "nan", words="step 0: aten::div", ranks=2, is_quick=True),
+]
+PLANTED += [each._replace(level="op") for each in NUMBERS]
+PLANTED += [
+    Case("parallel sharded 1", "nan", None, "step 0: a NaN first showed", False, 2, True, "step")
+]
+# They must raise no alarm about numbers. They are tiny, and so may well be slow.
+HEALTHY_NUMBERS = [
+    Case(f"parallel {kind}", ranks=2, level=level, is_quick=level == "op")
+    for kind in ("sharded", "split")
+    for level in ("op", "module", "step")
+]
 HEALTHY = [
+    *HEALTHY_NUMBERS,
     Case("plain small 300"),
     Case("plain mlp 50"),
     Case("plain cnn 80"),
@@ -96,7 +119,7 @@ HEALTHY = [
 
 def findings(case, folder):
     """Records the job in that folder."""
-    module = f"tests.casebook.{'planted' if case.kind else 'healthy'}"
+    module = f"tests.casebook.{'numbers' if case.level else 'planted' if case.kind else 'healthy'}"
     job = f"{sys.executable} -m {module} {case.job}"
     if case.ranks > 1:
         job = (
@@ -104,10 +127,16 @@ def findings(case, folder):
             + " wait"
         )
     variables = environment(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
-    command = [*COLLECTOR, "run", "-o", "run", "--", "sh", "-c", job]
+    search = ["--find-nan", "--level", case.level] if case.level else []
+    command = [*COLLECTOR, "run", "-o", "run", *search, "--", "sh", "-c", job]
     done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
     assert done.returncode == (case.kind == "fault"), done.stderr
-    return json.loads(cli("why", folder / "run", "--format", "json").stdout)["findings"]
+    assert "a hook failed" not in done.stderr, done.stderr
+    found = json.loads(cli("why", folder / "run", "--format", "json").stdout)["findings"]
+    if case.level and not case.kind:
+        assert "Footnote" not in cli("nan", folder / "run").stdout
+        return [each for each in found if each["kind"] in ("nan", "divergence", "loss spike")]
+    return found
 
 
 def is_right(case, found, *, is_loaded):

@@ -29,10 +29,14 @@ def align(base: Sequence[Dumped], new: Sequence[Dumped]) -> list[Pair]:
         lambda: ([], [])
     )
     shared = {(each.rank, each.step) for each in base} & {(each.rank, each.step) for each in new}
+    models = set.intersection(
+        *({n.name for n in side if n.role == "weights"} for side in (base, new))
+    )
     for side, calls in enumerate((base, new)):
         for each in calls:
             if (each.rank, each.step) in shared:
                 module = None if each.role in ("weights", "batch") else each.module
+                module = each.name if each.role == "weights" and each.name in models else module
                 groups[each.rank, each.step, each.role, bool(each.node), module][side].append(each)
     pairs = [pair for sides in groups.values() for pair in _align_group(*sides)]
 

@@ -42,13 +42,17 @@ def renamed(calls: Sequence[Dumped], names: Mapping[str, str]) -> list[Dumped]:
     def of_module(name: str | None) -> str | None:
         return f"{name} (of NEW)" if name in taken else names.get(name or "", name)
 
-    def of_parameter(name: str) -> str:
+    def of_parameter(name: str, model: str) -> str:
+        """It is named from the module that was called, which may be a part of the model."""
         module, dot, own = name.rpartition(".")
+        if (whole := f"{model}.{module}") in names:
+            return f"{names[whole].removeprefix(f'{of_module(model)}.')}.{own}"
         return f"{of_module(module)}{dot}{own}"
 
     def of_call(call: Dumped) -> Dumped:
         if call.role == "weights":
-            return attrs.evolve(call, tensors={of_parameter(n): t for n, t in call.tensors.items()})
+            tensors = {of_parameter(n, call.name): each for n, each in call.tensors.items()}
+            return attrs.evolve(call, name=of_module(call.name) or "", tensors=tensors)
         name = of_module(call.name) if call.role == "module" else call.name
         return attrs.evolve(call, module=of_module(call.module), name=name or "")
 

@@ -98,11 +98,12 @@ def _is_context(pair: Pair) -> bool:
 
 
 def _paired_share(pairs: Sequence[Pair]) -> float:
-    """In the ranks and steps that both have, for the run that has fewer calls without a partner."""
+    """For the run with fewer calls that lack a partner. Only those in modules count, if any are."""
     calls = [each for each in pairs if not _is_context(each)]
+    calls = [each for each in calls if (each.base or each.new)[0].module] or calls
     paired = sum(bool(each.base and each.new) for each in calls)
     alone = min(sum(not each.new for each in calls), sum(not each.base for each in calls))
-    return paired / (paired + alone)
+    return paired / (paired + alone) if alone else 1
 
 
 def _compare_calls(pairs: Sequence[Pair], judge: Judge) -> list[Compared]:

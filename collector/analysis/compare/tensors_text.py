@@ -33,7 +33,9 @@ def _scope(result: Comparison) -> Iterator[str]:
 def _context(result: Comparison) -> Iterator[str]:
     for role, subject in (("weights", "The weights"), ("batch", "The batches")):
         wrong = [each for each in result.context if each.name == role]
-        names = ", ".join(f"{each.tensor} (step {each.step})" for each in wrong[:3])
+        names = ", ".join(
+            each.tensor + f" (step {each.step})" * (each.step is not None) for each in wrong[:3]
+        )
         verdict = f"differ in {len(wrong):,} tensors: {names}" if wrong else "agree"
         if not wrong and role in result.unsure_context:
             verdict += " in their statistics"

@@ -176,7 +176,7 @@ def _overflow(call: Saved) -> str | None:
     if call.output is None or not all(map(is_finite, call.inputs.values())):
         return None
     overflow = overflow_of(call.output.dtype)
-    if call.name in _CASTS and math.isfinite(value := call.operand(call.name == "copy")):
+    if call.name in _CASTS and math.isfinite(value := call.operand(int(call.name == "copy"))):
         return f"The value {_number(value)}{call.place} {overflow}."
     sizes = [_largest(each) for each in call.inputs.values() if each.dtype.kind not in "iub"]
     if not sizes or call.output.dtype.kind == "c":

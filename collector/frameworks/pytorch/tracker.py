@@ -77,8 +77,7 @@ class Tracker:
         self.blocks = Blocks(instrument, observer.native_code(), is_late=is_late)
         self.categories = Categories(self.blocks)
         self.checker = observer.listener = TensorChecker(instrument, observer, NAMES.of)
-        for optimizer in optimizers:
-            self.checker.models.add_optimizer(optimizer)
+        self.checker.models.has_optimizer = bool(optimizers)
         self._memory = MemorySampler(instrument, self.blocks, self._with_each_sample)
         self._thread = _Thread()
         self._forward_step = NONE
@@ -124,7 +123,7 @@ class Tracker:
 
     def add_optimizer(self, optimizer: object) -> None:
         self.steps.cycle.add(optimizer)
-        self.checker.models.add_optimizer(optimizer)
+        self.checker.models.has_optimizer = True
         self._switch_modules()
 
     def before_call(self, module: Any, arguments: tuple[Any, ...]) -> None:

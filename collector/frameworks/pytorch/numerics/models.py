@@ -19,13 +19,10 @@ class Models:
     """The outermost modules that the job has called. `path_of` names any module."""
 
     def __init__(self, path_of: Callable[[Any], str]) -> None:
+        self.has_optimizer = False
         self._path_of = path_of
         self._models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-    @property
-    def has_optimizer(self) -> bool:
-        return bool(self._optimizers)
 
     def meet(self, model: Any) -> bool:
         """Whether it is new."""
@@ -34,6 +31,7 @@ class Models:
         return is_new
 
     def add_optimizer(self, optimizer: Any) -> None:
+        """Once it steps. One that only lies around may have old gradients."""
         self._optimizers[id(optimizer)] = optimizer
 
     def buffers(self, model: Any) -> list[Named]:

@@ -11,16 +11,18 @@ from collector.client.instrument import Instrument
 from collector.frameworks.pytorch.device import graphs
 from collector.frameworks.pytorch.hooks import Exits, safely
 from collector.frameworks.pytorch.numerics import replay
+from collector.frameworks.pytorch.numerics.blame import Blame
 from collector.frameworks.pytorch.numerics.dumper import Dumper
 from collector.frameworks.pytorch.numerics.models import Models
+from collector.frameworks.pytorch.numerics.module_checks import Ends, ModuleChecks
 from collector.frameworks.pytorch.numerics.nan_search import NanSearch
-from collector.frameworks.pytorch.numerics.origins import Origin, likeliest
 from collector.frameworks.pytorch.numerics.reports import Reports
-from collector.frameworks.pytorch.numerics.source_location import Location, Locations
+from collector.frameworks.pytorch.numerics.source_location import Locations
 from collector.frameworks.pytorch.numerics.unseen import Unseen
+from collector.frameworks.pytorch.numerics.updates import Updates
 from collector.frameworks.pytorch.numerics.values import Reader, has_floats
 from collector.frameworks.pytorch.operators import calls
-from collector.frameworks.pytorch.operators.calls import Call, Tensors, copies, tensors_in
+from collector.frameworks.pytorch.operators.calls import Call, copies, tensors_in
 from collector.frameworks.pytorch.operators.observer import Observer
 from collector.vocabulary import nans
 from collector.vocabulary.kinds import NONE
@@ -46,10 +48,13 @@ class TensorChecker:
         self._observer = observer
         self._reports = reports = Reports(instrument)
         self._reader = reader = Reader(observer.is_clean, reports.say_unchecked)
-        self._search = NanSearch(instrument, reader, reports, self.models, self.locations)
+        self._blame = Blame(instrument, reader, reports, self.models)
+        self._search = NanSearch(self._blame, self.locations)
+        self._updates = Updates(self._blame)
         self._dumper = Dumper(instrument, self._unseen)
+        self._modules = ModuleChecks(instrument, self, self._search, self._dumper)
         self._scaler: Callable[[], Any] = lambda: None
-        self._has_loader = self._has_met_a_capture = self._serves_data = False
+        self._has_met_a_capture = self._serves_data = False
         self._said_level = ""
         instrument.steps.on_begin(lambda: safely(self._begin_step) if self.is_on else None)
         instrument.steps.on_end(self._search.history.end_step)
@@ -59,7 +64,7 @@ class TensorChecker:
         instrument = self._instrument
         if instrument.options.dump is None and not instrument.options.find_nan:
             return False
-        is_asked = self._dumps or self._searches
+        is_asked = self.dumps or self.searches
         return is_asked and instrument.is_recording and not graphs.is_any_capturing()
 
     @property
@@ -68,19 +73,19 @@ class TensorChecker:
 
     @property
     def traces_operators(self) -> bool:
-        return self._level == "op" and self._searches and self.is_on
+        return self._level == "op" and self.searches and self.is_on
 
     @property
     def _level(self) -> str:
         return self._instrument.options.level
 
     @property
-    def _dumps(self) -> bool:
+    def dumps(self) -> bool:
         return self._instrument.options.dump is not None and not self._instrument.process.is_helper
 
     @property
-    def _searches(self) -> bool:
-        if not self._instrument.options.find_nan or self._search.is_over:
+    def searches(self) -> bool:
+        if not self._instrument.options.find_nan or self._blame.is_over:
             return False
         return not self._instrument.process.is_helper or (self._serves_data and self._level == "op")
 
@@ -88,16 +93,16 @@ class TensorChecker:
     def wants(self) -> int:
         if not self.is_on:
             return 0
-        if self._searches and self._said_level != self._level:
+        if self.searches and self._said_level != self._level:
             self._said_level = self._level
             self._instrument.add_fact(NAN_SEARCH, self._level)
             self._reports.say_checked(nans.BEGUN)
         has_peers = torch.distributed.is_available() and torch.distributed.is_initialized()
-        wants = calls.COLLECTIVES if self._searches and has_peers else 0
-        if self._level == "op" and self._searches:
+        wants = calls.COLLECTIVES if self.searches and has_peers else 0
+        if self._level == "op" and self.searches:
             wants |= calls.NOT_FINITE
             wants |= 0 if nans.OPERATORS in self._reports.checked else calls.ANY_FLOATS
-        if self._level == "op" and self._dumps:
+        if self._level == "op" and self.dumps:
             wants |= calls.DUMPS
         if wants and self._instrument.options.kernel_name:
             wants |= calls.VIEWS
@@ -105,10 +110,10 @@ class TensorChecker:
 
     def _unseen(self) -> Unseen:
         """For every block that looks at tensors, and so may end the search."""
-        was_over = self._search.is_over
+        was_over = self._blame.is_over
 
         def afterwards() -> None:
-            if self._search.is_over != was_over:
+            if self._blame.is_over != was_over:
                 self._observer.update()
 
         return Unseen(self._observer.busy_depth(), afterwards)
@@ -127,7 +132,7 @@ class TensorChecker:
         self._search.history.send()
 
     def close(self) -> None:
-        if self._searches and not self._serves_data:
+        if self.searches and not self._serves_data:
             if self._level == "op" and self._observer.has_failed_check:
                 self._reports.say_unchecked("some operators, whose tensors could not be read")
             if self._level == "op" and not self._observer.sees_all_threads:
@@ -138,7 +143,7 @@ class TensorChecker:
         self.send_history()
 
     def say_graphs_are_unseen(self) -> None:
-        if self._searches:
+        if self.searches:
             self._reports.say_unchecked("the kernels of captured graphs")
         if not self._has_met_a_capture:
             self._has_met_a_capture = True
@@ -161,7 +166,7 @@ class TensorChecker:
                 self._dumper.dump(call, "op", location)
             if reasons & calls.COLLECTIVES:
                 self._search.take_collective(call, location)
-            if reasons & calls.NOT_FINITE and self._searches:
+            if reasons & calls.NOT_FINITE and self.searches:
                 self._search.tracer.lost_eps.notice(call)
                 self._search.take_call(call, location)
                 is_first = nans.OPERATORS not in self._reports.checked
@@ -176,7 +181,7 @@ class TensorChecker:
         def finish() -> None:
             with self._unseen():
                 outputs = self._reader.values_in(exits.result)
-                if self._searches and self._reader.bad_values(outputs):
+                if self.searches and self._reader.bad_values(outputs):
                     # What it has changed in place does not show what it was given.
                     written = {each.untyped_storage()._cdata for each in outputs.values()}
                     given = self._reader.values_in(arguments).items()
@@ -209,9 +214,9 @@ class TensorChecker:
             depth.value = depth_before
             with self._unseen():
                 call.outputs = tensors_in(exits.result)
-                if self._dumps and self._instrument.options.matches(COMPILED):
+                if self.dumps and self._instrument.options.matches(COMPILED):
                     self._dumper.dump(call, "op", location)
-                if self._searches:
+                if self.searches:
                     self._reports.say_unchecked("operators inside compiled graphs")
                     self._search.tracer.examine(call, location)
 
@@ -227,7 +232,7 @@ class TensorChecker:
         modules, caller = self.locations.thread.modules, self.locations.here()
         location, depth = caller._replace(module=path), len(modules)
         is_outermost = is_outermost and not caller.node and not self._serves_data
-        ends: list[Callable[[Any], object]] = []
+        ends: Ends = []
 
         def finish() -> None:
             del modules[depth:]
@@ -239,105 +244,17 @@ class TensorChecker:
         if is_outermost or self._level == "module":
             with self._unseen():
                 if is_outermost:
-                    ends += self._enter_outermost(module, location, arguments)
+                    ends += self._modules.enter_outermost(module, location, arguments)
                 if self._level == "module":
-                    ends += self._enter_checked_module(module, location, caller, arguments)
+                    ends += self._modules.enter_any(module, location, caller, arguments)
         modules.append(path)
-
-    def _enter_outermost(
-        self, module: Any, location: Location, arguments: Any
-    ) -> list[Callable[[Any], object]]:
-        path, is_new = location.module, self.models.meet(module)
-        given = tensors_in(arguments[:-1]) | tensors_in(arguments[-1])
-        batch = {key: tensor for key, tensor in given.items() if tensor.grad_fn is None}
-        if self._dumps:
-            if is_new:
-                self._dumper.dump_weights(module, path)
-            self._dumper.dump_batch(path, batch)
-        if not self._searches:
-            return []
-        if self._level != "op" and not self._has_loader:
-            self._keep_batch(batch)
-        if isinstance(module, torch.nn.modules.loss._Loss):
-            return [lambda result: self._leave_loss(given, result, location)]
-        if next(module.parameters(), None) is None:  # a metric or a transform is no model
-            return [lambda result: self._leave_helper(given, result, location)]
-        self._search.enter_model(module, path, self._floats_in(arguments), is_new=is_new)
-        return [lambda result: self._search.leave_model(module, result, location)]
-
-    def _leave_helper(self, given: Tensors, result: Any, location: Location) -> Origin | None:
-        """An outermost module with no parameters."""
-        call = Call(location.module, given, self._reader.values_in(result))
-        if call.outputs:
-            self._reports.say_checked(nans.MODULES)
-        if self._level == "step":
-            return self._examine_module(call, location, self._search.suspects.current)
-        return likeliest(map(self._search.tracer.origins.of, call.outputs.values()))
-
-    def _leave_loss(self, given: Tensors, result: Any, location: Location) -> None:
-        origin = self._leave_helper(given, result, location)
-        self._search.consider_as_loss(self._reader.values_in(result), origin, location)
-
-    def _enter_checked_module(
-        self, module: Any, location: Location, caller: Location, arguments: Any
-    ) -> list[Callable[[Any], object]]:
-        """At `--level module`."""
-        path, search = location.module, self._search
-        is_dumped = self._dumps and self._instrument.wants_dump(path)
-        if not (is_dumped or self._searches):
-            return []
-        given = tensors_in(arguments[:-1]) | tensors_in(arguments[-1])
-        call = Call(path, copies(given), originals=given, spreads=bool(module._parameters))
-        bad = self._reader.bad_values(self._floats_in(arguments)) if self._searches else []
-        maker = caller.module or nans.IN_INPUT
-        where = caller if caller.module else location
-        origins = [search.follow_input(tensor, kind, where, maker) for _, tensor, kind in bad]
-        depth = search.suspects.enter_module()
-        search.suspects.add(likeliest(origins))
-
-        def leave(result: Any) -> None:
-            suspect = search.suspects.leave_module(depth)
-            if is_dumped:
-                call.outputs = tensors_in(result)
-                self._dumper.dump_module(call, location)
-            if self._searches:
-                call.outputs = self._reader.values_in(result)
-                if call.outputs:
-                    self._reports.say_checked(nans.MODULES)
-                self._examine_module(call, location, suspect)
-
-        return [leave]
-
-    def _examine_module(
-        self, call: Call, location: Location, suspect: Origin | None
-    ) -> Origin | None:
-        """Gives its bad outputs an origin, and returns that."""
-        tracer, found = self._search.tracer, []
-        for key, tensor, bad in self._reader.bad_values(call.outputs):
-            origin = tracer.origins.of(tensor)
-            if origin is None and suspect is not None and not bad.is_mask:
-                tracer.note_spreading(suspect, call, location, bad)
-                origin = suspect
-            origin = origin or tracer.made(
-                Call(call.name, call.inputs, {key: tensor}), location, bad
-            )
-            tracer.origins.trace(tensor, origin)
-            found.append(origin)
-        self._search.suspects.add(likeliest(found))
-        return likeliest(found)
-
-    def _floats_in(self, arguments: Any) -> Tensors:
-        return self._reader.values_in(arguments[:-1]) | self._reader.values_in(arguments[-1])
 
     # Batches and steps.
 
     def take_batch(self, batch: Any) -> None:
-        if self._searches:
+        if self.searches:
             with self._unseen():
-                self._search.take_batch(batch)
-                if self._level != "op":
-                    self._has_loader = True
-                    self._keep_batch(tensors_in(batch))
+                self._modules.take_batch(batch)
 
     def fetch(self, exits: Exits) -> None:
         """A loader is about to put a batch together."""
@@ -349,37 +266,32 @@ class TensorChecker:
         if self._serves_data and self.traces_operators:
             exits.append(finish)
 
-    def _keep_batch(self, batch: Tensors) -> None:
-        if self._instrument.steps.current == NONE:
-            self._search.evidence.clear()
-        replay.add_batch(self._search.evidence, batch)
-
     def _begin_step(self) -> None:
         self._search.begin_step()
-        if self._searches and self._level != "op":
+        if self.searches and self._level != "op":
             with self._unseen():
-                self._search.evidence = replay.random_state()
+                self._blame.evidence = replay.random_state()
 
     def backward(self, exits: Exits, roots: Any) -> None:
         """The outermost pass."""
         location = self.locations.here()
 
         def finish() -> None:
-            if self._searches and exits.error is None:
+            if self.searches and exits.error is None:
                 with self._unseen():
                     scale = scaler.get_scale() if (scaler := self._scaler()) else 1.0
                     self._search.after_backward(roots, exits.result, scale, location)
 
         exits.append(finish)
         with self._unseen():
-            if self._level == "step" and self._dumps:
+            if self._level == "step" and self.dumps:
                 self._dumper.dump_loss(roots, location)
-            if self._searches and not self._search.tracer.is_scaling:
+            if self.searches and not self._search.tracer.is_scaling:
                 self._search.take_loss(roots, location)
 
     def scale(self, exits: Exits, scaler: Any, loss: Any) -> None:
         tracer, location = self._search.tracer, self.locations.here()
-        if self._searches:
+        if self.searches:
             with self._unseen():
                 self._search.take_loss(loss, location)
         exits.append(lambda: setattr(tracer, "in_scaler", False))
@@ -390,9 +302,9 @@ class TensorChecker:
         location = self.locations.here()
 
         def finish() -> None:
-            if self._searches and exits.error is None:
+            if self.searches and exits.error is None:
                 with self._unseen():
-                    self._search.after_update(optimizer, location)
+                    self._updates.after_update(optimizer, location)
 
         exits.append(finish)
         # A fused optimizer is called with the scaler's verdict, and skips the update itself.
@@ -408,11 +320,11 @@ class TensorChecker:
             self._instrument.add_fact(SKIPPED_STEP, str(self._instrument.steps.current))
         location, scaler = self.locations.here(), self._scaler()
         with self._unseen():
-            if self._searches and scaler is not None and scaler.get_scale() < 1:
-                self._search.check_gradients(optimizer, location)
+            if self.searches and scaler is not None and scaler.get_scale() < 1:
+                self._updates.check_gradients(optimizer, location)
 
     def _dump_gradients(self, optimizer: Any) -> None:
-        if self._level == "step" and self._dumps:
+        if self._level == "step" and self.dumps:
             location = self.locations.here()
             with self._unseen():
                 self._dumper.dump_gradients(optimizer, location)

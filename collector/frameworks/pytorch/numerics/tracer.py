@@ -182,7 +182,7 @@ def _passed_on(call: Call, keys: list[str]) -> list[str]:
     was_bad = {key: ~as_real(call.inputs[key]).isfinite().to(output.device) for key in keys}
     is_new = functools.reduce(lambda rest, each: rest & ~each, was_bad.values(), is_bad)
     has_numbers = not all(map(math.isfinite, call.scalars.values()))
-    if is_new.any() and not has_numbers:
+    if (is_new & as_real(output).isnan()).any() and not has_numbers:
         return []
     return [key for key in keys if (was_bad[key] & is_bad).any()]
 

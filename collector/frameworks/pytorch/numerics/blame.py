@@ -1,0 +1,165 @@
+"""Finds bad values in tensors that matter, picks the origin to blame, and reports that."""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from collector.client.instrument import Instrument
+from collector.frameworks.pytorch.numerics.history import History
+from collector.frameworks.pytorch.numerics.models import Models, Named
+from collector.frameworks.pytorch.numerics.origins import Origin, likeliest
+from collector.frameworks.pytorch.numerics.reports import Reports
+from collector.frameworks.pytorch.numerics.source_location import Location
+from collector.frameworks.pytorch.numerics.suspects import Suspects
+from collector.frameworks.pytorch.numerics.tracer import Tracer
+from collector.frameworks.pytorch.numerics.values import Bad, Reader, norms_of
+from collector.frameworks.pytorch.operators.calls import Call, Tensors
+from collector.vocabulary import nans
+
+Hit = tuple[Named, Bad]
+
+
+class Blame:
+    """What the parts of one process's search share. The search is over with its first report."""
+
+    def __init__(
+        self, instrument: Instrument, reader: Reader, reports: Reports, models: Models
+    ) -> None:
+        self.is_over = False
+        self.evidence: Tensors = {}  # saved with any finding: the step's batch and random state
+        self.tracer = Tracer(lambda: instrument.steps.current, reports.note)
+        self.suspects = Suspects()
+        self.history = History(instrument)
+        self.bad_from_the_start: dict[str, Bad] = {}  # parameters and buffers, by name
+        self.backward_ended_ns = 0
+        self._instrument = instrument
+        self.reader = reader
+        self.reports = reports
+        self.models = models
+        self._first_norms: dict[str, float] = {}  # of the weights
+
+    @property
+    def sees_operators(self) -> bool:
+        return self._instrument.options.level == "op"
+
+    def note_first_weights(self, model: Any) -> None:
+        self._first_norms = self._weight_norms(model) | self._first_norms
+
+    def local(self, named: Iterable[Named]) -> list[Named]:
+        found = (Named(name, module, self.reader.local(each)) for name, module, each in named)
+        return [each for each in found if each.tensor is not None]
+
+    def hits(self, named: Iterable[Named]) -> list[Hit]:
+        listed = self.local(named)
+        return [(listed[at], bad) for at, bad in self.reader.bad_among([n.tensor for n in listed])]
+
+    def check(self, sink: str, named: Iterable[Named]) -> list[Hit]:
+        if listed := self.local(named):
+            self.reports.say_checked(sink)
+        return self.hits(listed)
+
+    def spoilt(self, hits: Iterable[Hit]) -> list[Hit]:
+        """Those with a kind of bad value that they did not start with."""
+
+        def is_new(named: Named, bad: Bad) -> bool:
+            before = self.bad_from_the_start.get(named.name, Bad())
+            return any(now and not then for now, then in zip(bad, before, strict=True))
+
+        return [each for each in hits if is_new(*each)]
+
+    def is_unhealthy(self, named: Named, bad: Bad) -> bool:
+        """Masks and log-probabilities are healthy, and so is an Inf that the job has written."""
+        origin = self.tracer.origins.of(named.tensor)
+        if bad.nan or origin is None:
+            return not bad.is_mask
+        is_logarithm = bad.is_mask and ("log" in origin.operator or not self.sees_operators)
+        return origin.cause != nans.CONSTANT and not is_logarithm and not self._is_masked(origin)
+
+    @staticmethod
+    def _is_masked(origin: Origin) -> bool:
+        """The sum of two masks that are written as the least finite number overflows."""
+        return origin.bad.is_mask and origin.operator.startswith("aten::add")
+
+    def lay(
+        self,
+        sink: str,
+        hits: Sequence[Hit],
+        location: Location,
+        optimizer: Any = None,
+        reason: str = "",
+    ) -> None:
+        if not hits or self.is_over:
+            return
+        traced = [self.tracer.origins.of(each.tensor) for each, _ in hits]
+        origin = likeliest(traced)
+        if origin is not None and optimizer is not None and not self.sees_operators:
+            origin = None  # the update has written it since
+        # A backward pass goes from the last parameter to the first.
+        at = traced.index(origin) if origin else -1 if sink == nans.GRADIENTS else 0
+        named, bad = hits[at]
+        suspect = None if self.sees_operators else self._suspect_for(sink)
+        if origin is None or (origin.cause == nans.COLLECTIVE and suspect):
+            origin = suspect or self._first_seen_in(sink, named, bad, location)
+        if origin.cause == nans.COLLECTIVE:
+            origin.bad, origin.step = bad, self._instrument.steps.current
+        origin.reason = origin.reason or reason
+        is_updated = optimizer is not None and origin.time_ns > self.backward_ended_ns
+        if is_updated and not origin.location.module:
+            origin.location = origin.location._replace(module=named.module)
+        name = "" if named.name.replace(".", "").isdecimal() else named.name
+        origin.notes["reach"] = _reach_in_words(sink, origin, name, len(hits))
+        updater = type(optimizer).__name__ if is_updated else None
+        self.report(origin, reached=sink, tensor=name or None, optimizer=updater)
+
+    def _suspect_for(self, sink: str) -> Origin | None:
+        suspect = self.suspects.current
+        if suspect is None or sink in (nans.PARAMETERS, nans.STATE):
+            return None
+        return suspect if suspect.cause != nans.COLLECTIVE or sink == nans.GRADIENTS else None
+
+    def _first_seen_in(self, sink: str, named: Named, bad: Bad, location: Location) -> Origin:
+        if sink in (nans.BUFFERS, nans.PARAMETERS, nans.STATE):
+            location = location._replace(module=named.module)
+        origin = self.tracer.new_origin(nans.MADE, sink, location, bad)
+        origin.hold(Call(sink, outputs={"0": named.tensor}))
+        return origin
+
+    def _weight_norms(self, model: Any = None) -> dict[str, float]:
+        weights = self.local(self.models.parameters(model))
+        norms = norms_of([each.tensor for each in weights])
+        return {each.name: norm for each, norm in zip(weights, norms, strict=True)}
+
+    def _weight_growth(self) -> float | None:
+        """The median of the parameters, since they were first seen."""
+        now, first = self._weight_norms(), self._first_norms
+        ratios = [now[name] / norm for name, norm in first.items() if name in now and norm > 0]
+        ratios = [each for each in ratios if not math.isnan(each)]
+        return statistics.median_low(ratios) if ratios else None
+
+    def report(self, origin: Origin, **reach: str | None) -> None:
+        if self.is_over:
+            return
+        self.is_over = True
+        self.history.end_step()
+        self.history.send()
+        self.reports.report(origin, self.evidence, weight_growth=self._weight_growth(), **reach)
+        self.tracer.origins.forget()
+        self.evidence, origin.tensors = {}, {}
+
+    def gradients(self, parameters: Iterable[Named]) -> list[Named]:
+        return self.local(
+            each._replace(tensor=each.tensor.grad) for each in parameters if each.tensor.is_leaf
+        )
+
+
+def _reach_in_words(sink: str, origin: Origin, name: str, count: int) -> str:
+    if origin.operator == sink and sink == nans.GRADIENTS and name:
+        return f"Of the {count} that have it, the last in the model is that of {name}."
+    if origin.operator == sink:
+        return ""
+    words = f"It reached the {sink}{f' ({name})' if name else ''}."
+    is_forward = not origin.location.node and origin.operator.startswith("aten::")
+    if sink == nans.GRADIENTS and is_forward and origin.cause != nans.COLLECTIVE:
+        words += " The loss was finite: masking a value does not keep it out of the backward pass."
+    return words
