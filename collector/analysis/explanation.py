@@ -65,7 +65,7 @@ def _time_sentences(dataset: Dataset) -> Iterator[str]:
             for name, ns in spent.items()
             if ns >= sum(spent.values()) / 200
         )
-        yield f"The host's time goes to: {', '.join(shares)}."
+        yield f"Over the whole loop, the host's time goes to: {', '.join(shares)}."
     lines = leading_lines(dataset.once(line_times), spent, any(each.steps for each in times))
     for row in lines.slice(0, 1).to_pylist():
         text = f": {row['Text']}" if row["Text"] else "."
@@ -74,7 +74,7 @@ def _time_sentences(dataset: Dataset) -> Iterator[str]:
     if operators := pooled.operators(dataset, 3).to_pylist():
         whose = "the device's" if dataset.has_device_tasks else "operators'"
         shares = (f"{row['Operator']:.60} {row['Share(%)']:.0f}%" for row in operators)
-        yield f"Of {whose} time: {', '.join(shares)}."
+        yield f"Of {whose} time, set-up included: {', '.join(shares)}."
 
 
 def finding_lines(findings: list[Finding], width: int, *, is_brief: bool = False) -> Iterator[str]:

@@ -37,6 +37,42 @@ def slow_items(load, workers):
         trainer.step(batch)
 
 
+def slow_first_steps():
+    trainer = Trainer("mlp")
+    for step in range(60):
+        trainer.step()
+        time.sleep(0.15 * (step < 15))  # cause
+
+
+def many_small_waits():
+    trainer = Trainer("small")
+    for _ in range(30):
+        trainer.step()
+        time.sleep(0.01)  # cause
+        time.sleep(0.01)  # cause
+        time.sleep(0.01)  # cause
+        time.sleep(0.01)  # cause
+        time.sleep(0.01)  # cause
+        time.sleep(0.01)  # cause
+        time.sleep(0.01)  # cause
+        time.sleep(0.01)  # cause
+        time.sleep(0.01)  # cause
+        time.sleep(0.01)  # cause
+        time.sleep(0.01)  # cause
+        time.sleep(0.01)  # cause
+
+
+def evaluates_on_training_data():
+    trainer, batches = Trainer("mlp"), loader(40, lambda _: torch.randn(64, 128))
+    for step, batch in enumerate(batches):
+        trainer.step(batch)
+        if step % 10 == 9:
+            trainer.model.eval()
+            with torch.no_grad():
+                [trainer.model(each) for each in batches]  # cause
+            trainer.model.train()
+
+
 def slow_collate():
     def collate(items):
         np.sort(np.random.rand(2_000_000))  # cause

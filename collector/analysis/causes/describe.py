@@ -138,7 +138,9 @@ def _garbage(loop: Loop, doing: Doing, when: Stretches) -> Cause:
     return Cause(
         Doing(doing.activity, place),
         placed("Python collects garbage" + (", mostly set off" if place else ""), place),
-        "Call gc.freeze() after set-up, keep fewer Python objects, or raise gc's thresholds.",
+        "Take that call out, or make it less often."
+        if "collect(" in (place.text or "")
+        else "Call gc.freeze() after set-up, keep fewer Python objects, or raise gc's thresholds.",
         (f"There were {pauses}.",),
     )
 

@@ -5,6 +5,7 @@ import collections
 import attrs
 
 from collector.analysis.data.dataset import Dataset
+from collector.analysis.data.processes import processes
 from collector.analysis.data.settings import settings
 from collector.analysis.data.shape_text import elements, readable
 from collector.analysis.data.sums import sums
@@ -99,7 +100,8 @@ def _operators(base: Dataset, new: Dataset) -> list[Changed]:
             for x, y in ((a[name], b[name]), (b[name], a[name]))
         )
         is_most = gone.total() > a[name].total() / 2 and come.total() > b[name].total() / 2
-        if is_most and gone.differs_from(come):
+        is_set_up = min(a[name].total(), b[name].total()) < min(_steps(base), _steps(new), 3)
+        if is_most and not is_set_up and gone.differs_from(come):
             before, after = readable(gone.usual), readable(come.usual)
             text = f"The inputs of {name} went from {before} to {after}."
             return [Changed(kind=SHAPES, name=name, base=before, new=after, text=text)]
@@ -119,3 +121,7 @@ def _operator_shapes(dataset: Dataset) -> dict[str, _Shapes]:
         found[name := names[label].as_py()][texts[label].as_py()] += count
         spent[name] += ns
     return {name: found[name] for name, _ in spent.most_common()}
+
+
+def _steps(dataset: Dataset) -> int:
+    return max((each.steps for each in dataset.once(processes)), default=0)

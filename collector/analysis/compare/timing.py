@@ -51,6 +51,7 @@ class Timing:
     steps: tuple[int, int]
     warm_up_steps: tuple[int, int]
     lines: list[Change] = attrs.Factory(list)  # beyond noise, the largest first
+    mean_steps_us: tuple[float, ...] = ()  # stalls move these, and may leave the medians alone
 
 
 def compare_timing(base: Costs, new: Costs, *, is_same_work: bool = True) -> Timing:
@@ -78,6 +79,7 @@ def compare_timing(base: Costs, new: Costs, *, is_same_work: bool = True) -> Tim
         changes=_culprit_first(changes),
         slowdown_percent=round(100 * max(slower_us, 0) / (step.base_us or 1), 2),
         drift_percent=round(100 * (drift - 1), 2),
+        mean_steps_us=tuple(round(each.step_ns.mean()) / 1000 for each in (base, new)),
         lines=_lines(base, new, drift, step),
         **fields,
     )

@@ -10,7 +10,7 @@ from collector.text.printable import printable
 from collector.text.units import duration
 
 SHOWN, SHOWN_LINES = 12, 3
-_NOTABLE_DRIFT_PERCENT = 5
+_NOTABLE_DRIFT_PERCENT, _NOTABLE_MEAN_RATIO = 5, 1.3
 
 
 def timing_lines(timing: Timing, changed: list[Changed], width: int) -> Iterator[str]:
@@ -40,6 +40,12 @@ def timing_lines(timing: Timing, changed: list[Changed], width: int) -> Iterator
             yield printable(f"{what} got {line.verdict}, {_both(line)} a step, {line.name}")
         beyond = "within" if step.verdict == "same" else "beyond"
         yield f"A step: {_both(step)}, {beyond} the noise of {_time(step.noise_us or 0)}."
+        before, after = timing.mean_steps_us
+        if step.verdict == "same" and after > _NOTABLE_MEAN_RATIO * before:
+            yield (
+                f"But the mean step went from {_time(before)} to {_time(after)}, so some steps are "
+                "slow. `collector why NEW` says which."
+            )
         yield f"Compared {counts}."
         if abs(timing.drift_percent) >= _NOTABLE_DRIFT_PERCENT:
             why = "what changed" if changed else "the machine or its load"

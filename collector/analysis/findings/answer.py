@@ -65,5 +65,8 @@ def _scope(run: Evidence) -> str:
     chosen = max(int(run.is_chosen(each.account).sum()) for each in run.judged)
     left_out = chosen - max(len(each.rows) for each in run.judged)
     which = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]:,} to {steps[-1]:,}"
-    warm_up = f", after {counted(left_out, 'step')} of warm-up" if left_out else ""
+    first = run.judged[0]
+    warm_up_ns = first.account.lengths[run.is_chosen(first.account)].sum() - first.when.total
+    took = f" that took {duration(warm_up_ns)}" if left_out > 1 and warm_up_ns > 0 else ""
+    warm_up = f", after {counted(left_out, 'step')} of warm-up{took}" if left_out else ""
     return f"This covers {which}{whose}{warm_up}."

@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from collector.analysis.causes.cause import GIL, MACHINE, UNKNOWN, Cause
+from collector.analysis.causes.cause import DATA, GIL, MACHINE, UNKNOWN, Cause
 
 FAULT, NAN, LEAK, LOSS = "fault", "nan", "leak", "lost data"
 DIVERGENCE, SPIKE = "divergence", "loss spike"
@@ -70,7 +70,8 @@ def ranked(found: list[Finding]) -> list[Finding]:
 
     def is_told_better(each: Finding) -> bool:
         # Who gets the GIL is a matter of luck, so steps differ for no reason of their own.
-        if each.cause == UNKNOWN and any(other.kind == GIL for other in found):
+        is_uneven = each.cause == UNKNOWN or (each.kind, each.cause) == (SLOW_STEPS, DATA)
+        if is_uneven and any(other.kind == GIL for other in found):
             return True
         better = telling[: telling.index(each.kind)] if each.kind in telling else telling
         same = (n for n in found if n.kind in better and n._subject == each._subject != ())

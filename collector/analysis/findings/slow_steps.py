@@ -212,6 +212,7 @@ def _finding(
     length = duration(worst.slow.account.lengths[worst.slow.rows[longest]])
     evidence = f"The slowest, step {steps[longest]}, took {length}"
     evidence += f", and all cost {duration(_cost_ns(stalls))}." if len(steps) > 1 else "."
+    evidence += " What follows an update counts for the next step." * (word == "after")
     return caused(
         SLOW_STEPS,
         headline,

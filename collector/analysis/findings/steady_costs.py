@@ -9,6 +9,8 @@ import numpy as np
 
 from collector.analysis.causes import cause, gil
 from collector.analysis.causes.account import Spent, by_subject
+from collector.analysis.causes.arrivals import arrivals
+from collector.analysis.causes.busy_lines import helpers_of
 from collector.analysis.causes.cause import Cause, Doing
 from collector.analysis.causes.comparison import Laps
 from collector.analysis.causes.describe import describe, placed
@@ -18,6 +20,7 @@ from collector.analysis.findings.evidence import Evidence
 from collector.analysis.findings.finding import Finding, caused
 from collector.analysis.findings.registry import Results, rule
 from collector.text.units import duration
+from collector.vocabulary.names import LOADER_QUEUE
 
 NOTABLE_SHARE = 0.15
 SHARE_WITHOUT_STEPS = 0.3  # where set-up cannot be told from the work
@@ -26,7 +29,8 @@ GARBAGE_SHARE, RECOMPILING_SHARE = 0.1, 0.03
 LEAST_NS, LEAST_A_STEP_NS, LONG_NS = 100_000_000, 1_000_000, 500_000_000
 CALL_NS = 15_000  # what calling an operator may cost the line that does
 TINY_SHARE, TINY_COUNT = 0.5, 500
-OUTSIDE_SHARE = 0.3
+OUTSIDE_SHARE, SPREAD_SHARE = 0.3, 0.35
+LOOK_NS = 10_000_000  # between two samples
 
 _NOUNS = {
     cause.DATA: "is a wait for data",
@@ -55,6 +59,7 @@ def steady_costs(run: Evidence) -> Results:
     is_hidden = bool(run.idle) or mean[Doing(cause.DEVICE)] > step_ns / 10
     for_the_gil = None if is_hidden else _wait_for_the_gil(run, mean, step_ns)
     yield from filter(None, [for_the_gil])
+    named: set[str] = set()
     for doing, ns in by_subject(mean).most_common(10):
         is_seen_here = doing.activity in _INTERLUDES or not is_hidden
         if doing.activity in _NOUNS and doing.activity != cause.COMPILATION and is_seen_here:
@@ -63,12 +68,63 @@ def steady_costs(run: Evidence) -> Results:
                 for part in spent
             ]
             laps = run.judged[int(np.argmax(own))]
-            if _is_notable(run, doing, ns, step_ns, laps) and not (
-                for_the_gil and _calls_operators(laps, doing)
-            ):
-                yield _finding(run, laps, doing, ns, step_ns)
+            is_the_gil = for_the_gil and (
+                _calls_operators(laps, doing)
+                or (doing.activity == cause.DATA and _loading_held(laps))
+            )
+            if _is_notable(run, doing, ns, step_ns, laps) and not is_the_gil:
+                named.add(doing.activity)
+                yield _finding(run, laps, doing, max(ns, _in_turns(run, doing, ns)), step_ns)
     if not is_hidden:
-        yield from _small_work(run, step_ns)
+        small = list(_small_work(run, step_ns))
+        yield from small
+        if not (small or for_the_gil):
+            for activity in sorted({cause.PYTHON, cause.WAITING} - named):
+                yield from _spread_out(run, activity, mean, step_ns)
+
+
+def _spread_out(run: Evidence, activity: str, mean: Spent, step_ns: float) -> Results:
+    """Many places that run no operator, none of which is dear enough by itself."""
+    laps = run.judged[0]
+    places = [
+        (doing, ns)
+        for doing, ns in by_subject(mean).most_common()
+        if doing.activity == activity and not _calls_operators(laps, doing)
+    ]
+    ns = sum(each for _, each in places)
+    is_dear = ns >= SPREAD_SHARE * step_ns and ns * len(laps.rows) >= LONG_NS
+    if is_dear and len(places) > 1 and laps.account.loop.has_steps:
+        if activity == cause.WAITING and _is_idle(laps, places[0][0]):
+            return
+        found = describe(laps.account.loop, places[0][0], laps.when)
+        text = placed(
+            f"That is spread over {len(places)} places. The dearest is", found.doing.place
+        )
+        others = [placed(f"Then {duration(each)}", doing.place) for doing, each in places[1:4]]
+        yield _with_share(
+            run, laps, attrs.evolve(found, text=text, evidence=(*others,)), ns, step_ns
+        )
+
+
+def _in_turns(run: Evidence, doing: Doing, mean_ns: float) -> float:
+    """Where ranks meet in each step and are slow by turns, a step pays for the slowest one."""
+    steps = run.judged[0].steps
+    if not all(np.array_equal(each.steps, steps) for each in run.judged[1:]):
+        return 0
+    worst = np.max([each.account.series(doing.subject)[each.rows] for each in run.judged], axis=0)
+    is_beyond_noise = worst.mean() >= max(1.5 * mean_ns, mean_ns + 2 * LOOK_NS)
+    return float(worst.mean()) if is_beyond_noise and run.whole.once(arrivals) else 0
+
+
+def _loading_held(laps: Laps) -> float:
+    """For how long in a step a loader on the loop's own thread went without the GIL."""
+    loop = laps.account.loop
+    loading = laps.when.within(loop.layers[cause.DATA])
+    is_fed = (
+        helpers_of(loop) or loop.covered_by(loop.dataset.labels.is_in("name", LOADER_QUEUE)).total
+    )
+    held_ns = 0 if is_fed or not loading.total else gil.held_ns(loop, loading)
+    return held_ns / len(laps.rows) if held_ns >= gil.HELD_SHARE * loading.total else 0
 
 
 def _is_notable(run: Evidence, doing: Doing, ns: float, step_ns: float, laps: Laps) -> bool:
@@ -139,7 +195,7 @@ def _with_share(
     part, whole = (duration(each * (1 if is_each else count)) for each in (ns, step_ns))
     of = "each step" if is_each else "the time"
     headline = f"{min(ns / step_ns, 1):.0%} of {of} {_NOUNS[activity]}: {part} of {whole}. {when}"
-    ranks = f"That is the mean of the ranks. Rank {laps.account.loop.rank} has the most."
+    ranks = f"Of the {len(run.judged)} ranks, rank {laps.account.loop.rank} has the most."
     has_ranks = run.has_ranks and len(run.judged) > 1
     return caused(activity, headline.strip(), found, ranks * has_ranks, cost_ns=ns * count)
 
@@ -147,7 +203,7 @@ def _with_share(
 def _wait_for_the_gil(run: Evidence, mean: Spent, step_ns: float) -> Finding | None:
     """An operator lets go of the GIL, and its line has to get that back."""
     laps = run.judged[0]
-    ns = sum(
+    ns: float = sum(
         n
         for each, n in mean.items()
         if each.activity == cause.WAITING and _calls_operators(laps, each)
@@ -157,6 +213,7 @@ def _wait_for_the_gil(run: Evidence, mean: Spent, step_ns: float) -> Finding | N
     because = gil.holder(laps.account.loop, laps.when, gil.HELD_SHARE * ns * len(laps.rows))
     if because is None:
         return None
+    ns += _loading_held(laps)
     more = ("It is at least that: operators wait for it too.",)
     return _with_share(run, laps, attrs.evolve(because, evidence=more), ns, step_ns)
 

@@ -43,8 +43,12 @@ class Utilisation:
             whose = (
                 "the given peak" if self.is_peak_given else f"the {self.device}'s dense 16-bit peak"
             )
-            text += f", {self.percent_of_peak:.3g}% of {whose} of {_rate(self.peak_tflops)}"
+            text += (
+                f", {_percent(self.percent_of_peak or 0)} of {whose} of {_rate(self.peak_tflops)}"
+            )
         yield f"{text}."
+        if (self.counted.percent_of_peak or 0) > 100:
+            yield "Its operators exceed that peak, so it is not this hardware's for their dtype."
         yield (
             "That counts matrix products, convolutions and attention, which are "
             f"{self.covered_percent:.0f}% of its busy time and reach {_words(self.counted)}."
@@ -60,8 +64,14 @@ def _rate(tflops: float) -> str:
     return f"{1e3 * tflops:.3g} GFLOP/s" if tflops >= 1e-3 else f"{1e6 * tflops:.3g} MFLOP/s"
 
 
+def _percent(percent: float) -> str:
+    return f"{percent:.3g}%" if percent < 100 else f"{percent:,.0f}%"
+
+
 def _words(rate: Rate) -> str:
-    share = "" if rate.percent_of_peak is None else f" ({rate.percent_of_peak:.3g}% of the peak)"
+    share = (
+        "" if rate.percent_of_peak is None else f" ({_percent(rate.percent_of_peak)} of the peak)"
+    )
     return _rate(rate.tflops) + share
 
 

@@ -89,7 +89,8 @@ class Interludes:
     def before_fetch(self, dataset: object) -> None:
         if not self._is_followed() or self._blocks:
             return
-        if id(dataset) in self._training_data:
+        is_evaluating = self._is_in_eval_mode() and not torch.is_grad_enabled()
+        if id(dataset) in self._training_data and not is_evaluating:
             self._has_a_batch = self._since_ns is None
             self._end_evaluation()
         elif self._is_in_eval_mode():
