@@ -19,7 +19,7 @@ class Verdict(NamedTuple):
     tensor: str
     error: Error
     is_allowed: bool
-    is_transposed: bool = False  # it agrees only in another layout
+    is_transposed: bool = False  # the error is that in another layout
 
 
 class Judge:
@@ -56,9 +56,15 @@ class Judge:
             # A transpose leaves the statistics as they are.
             may_be_transposed, arrays = error.absolute <= allowed, (first[name], second[its_name])
             error = from_data(*arrays)
-            is_worth_trying = may_be_transposed and error.absolute > allowed
-            if is_worth_trying and (other := tensor_errors.from_other_layout(*arrays, allowed)):
-                return Verdict(name, other, is_allowed=True, is_transposed=True)
+            # With other shapes, the error that counts is that in the layout which fits.
+            limit = (
+                allowed
+                if rows[0]["shape"] == rows[1]["shape"]
+                else max(allowed, error.absolute / 4)
+            )
+            is_worth_trying = error.absolute > allowed and (may_be_transposed or limit > allowed)
+            if is_worth_trying and (other := tensor_errors.from_other_layout(*arrays, limit)):
+                return Verdict(name, other, other.absolute <= allowed, is_transposed=True)
         self.unsure += error.absolute <= allowed and not error.is_exact
         return Verdict(name, error, error.absolute <= allowed)
 

@@ -174,7 +174,7 @@ def _way_there(known: History, row: Row) -> str | None:
     growth, rates = row.get("weight_growth") or 0, known.rates[np.isfinite(known.rates)]
     # Weights grow in healthy jobs too, but slowly.
     if growth >= WEIGHT_GROWTH and (trouble or len(known.steps) < 2 * growth):
-        much = "beyond measure" if np.isinf(growth) else history.fold(growth)
+        much = history.fold(growth)
         rate = f" It was {rates[-1]:g}." if len(rates) else ""
         sentences.append(
             f"The weights grew {much}, as they do under a learning rate that is too high.{rate}"

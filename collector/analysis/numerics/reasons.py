@@ -181,7 +181,7 @@ def _overflow(call: Saved) -> str | None:
     sizes = [_largest(each) for each in call.inputs.values() if each.dtype.kind not in "iub"]
     if not sizes or call.output.dtype.kind == "c":
         return None
-    reach = f"Its inputs reach {' and '.join(map(_number, sizes[:3]))}."
+    reach = f"Its inputs reach {_number(max(sizes))}."
     is_squared_too_far = max(sizes) > math.sqrt(np.finfo(np.float32).max) / 100
     if "_norm" in call.name and is_squared_too_far and call.output.dtype != np.float64:
         return f"The variance of its input {overflow_of(np.dtype('float32'))}. {reach}"

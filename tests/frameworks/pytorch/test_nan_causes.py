@@ -162,6 +162,7 @@ def test_an_eps_that_float16_cannot_hold_is_named_with_its_parameter(first, leve
     found = first(job, level=level)
     assert (found.tensor, found.optimizer) == ("embed.weight", "AdamW")
     assert "`eps` is 1e-08, and that is 0 in float16" in found.reason
+    assert found.history is None  # weights that are Inf have not grown
 
 
 def test_an_optimizers_state_that_overflows_is_found(first):

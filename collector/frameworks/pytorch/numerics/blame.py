@@ -134,8 +134,8 @@ class Blame:
         """The median of the parameters, since they were first seen."""
         now, first = self._weight_norms(), self._first_norms
         ratios = [now[name] / norm for name, norm in first.items() if name in now and norm > 0]
-        ratios = [each for each in ratios if not math.isnan(each)]
-        return statistics.median_low(ratios) if ratios else None
+        ratios = [each for each in ratios if math.isfinite(each)]
+        return statistics.median_low(ratios) if len(ratios) > len(first) / 2 else None
 
     def report(self, origin: Origin, **reach: str | None) -> None:
         if self.is_over:
