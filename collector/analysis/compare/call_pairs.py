@@ -17,6 +17,7 @@ class Pair:
 
     base: Sequence[Dumped]
     new: Sequence[Dumped]
+    is_in_same_code: bool = False  # its module runs the same operators in both runs
 
     @property
     def is_matched(self) -> bool:
@@ -61,7 +62,7 @@ def _key(call: Dumped) -> tuple[object, ...]:
 def _align_group(base: list[Dumped], new: list[Dumped]) -> Iterator[Pair]:
     keys = [list(map(_key, calls)) for calls in (base, new)]
     if keys[0] == keys[1]:
-        yield from (Pair([a], [b]) for a, b in zip(base, new, strict=True))
+        yield from (Pair([a], [b], True) for a, b in zip(base, new, strict=True))
         return
     # Casts are everywhere and alike, so they would pull the wrong calls together.
     base, new = ([each for each in calls if each.name not in _CASTS] for calls in (base, new))

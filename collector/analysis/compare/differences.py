@@ -132,7 +132,7 @@ def difference(pair: Pair, verdict: Verdict, agree: bool | None, name: str = "")
 def passing(compared: Sequence[Compared], base: Sequence[Dumped]) -> set[Compared]:
     """Those whose difference is gone again. `compared` is one rank's, in order."""
     last_uses = {_mark(call, row): call.time_ns for call in base for row in _inputs(call)}
-    found = {*_between_other_operators(compared)}
+    found = {*_between_other_operators(compared), *_in_other_backward_code(compared)}
     for _, group in itertools.groupby(enumerate(compared), lambda each: _place(each[1].call)):
         places, stretch = zip(*group, strict=True)
         differing = [each for each in stretch if each.difference and each not in found]
@@ -160,6 +160,17 @@ def _between_other_operators(compared: Sequence[Compared]) -> Iterator[Compared]
         if each.pair.is_matched:
             is_followed_well = each.inputs_agree is True
         elif each.difference and is_followed_well and len(each.pair.base) + len(each.pair.new) > 2:
+            yield each
+
+
+def _in_other_backward_code(compared: Sequence[Compared]) -> Iterator[Compared]:
+    """Two backward passes of other operators have no order in common. What comes after tells."""
+    is_followed_well, step = False, None
+    for each in reversed(compared):
+        is_followed_well, step = is_followed_well and step == each.call.step, each.call.step
+        if each.pair.is_in_same_code and each.inputs_agree is not None:
+            is_followed_well = each.inputs_agree
+        elif each.difference and each.call.node and is_followed_well:
             yield each
 
 

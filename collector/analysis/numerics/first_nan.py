@@ -13,7 +13,7 @@ _CAUSES = {
     nans.WEIGHTS: "{value} was in the weights from the start, and was given to {operator}",
     nans.COLLECTIVE: "{value} came from another rank, through {operator}",
     nans.UNWRITTEN: "{value} from memory that was never written was given to {operator}",
-    nans.CONSTANT: "{value} that the job wrote itself, in {operator}, was not masked out",
+    nans.CONSTANT: "{value} was given to {operator} as a Python number",
     nans.UNSEEN: "{value} from outside torch's operators was given to {operator}",
     EARLIER: "{value} was given to {operator}, by the data or by a call that was not dumped",
 }

@@ -105,7 +105,7 @@ def divergence(history: History, *, ends_in_a_nan: bool) -> Trouble | None:
     module, words = _growth_in_words(history, calm, peak)
     text = f"{words} from step {history.steps[onset]:,}"
     if now > 2 * abs(was):
-        text += f", and the loss from {was:.3g} to {now:.3g}"
+        text += f", and the loss from {was:.3g} to {losses[np.isfinite(losses)][-1]:.3g}"
     return Trouble(False, history.rank, [int(history.steps[onset])], module, f"{text}.")
 
 

@@ -12,8 +12,16 @@ from collector.analysis.numerics.first_nan import FirstNan, in_order
 from collector.analysis.numerics.history import History, Trouble
 from collector.analysis.numerics.nans_in_dumps import found_in_dumps
 from collector.analysis.numerics.saved_calls import reason_in
+from collector.text.units import counted
 from collector.vocabulary import nans
-from collector.vocabulary.names import DATA_WORKER, NAN_CHECKED, NAN_SEARCH, NAN_UNCHECKED, ROLE
+from collector.vocabulary.names import (
+    DATA_WORKER,
+    NAN_CHECKED,
+    NAN_SEARCH,
+    NAN_UNCHECKED,
+    ROLE,
+    SKIPPED_STEP,
+)
 
 Row = dict[str, Any]
 
@@ -51,6 +59,9 @@ def search_of(dataset: Dataset) -> Search:
     listed = ", ".join(words for each, words in _SHOWN_CHECKS.items() if each in checks)
     chosen = sorted({str(each["steps"]) for each in options if each.get("steps")})
     unchecked = [*facts.get(NAN_UNCHECKED, ()), *(f"steps other than {each}" for each in chosen)]
+    if skipped := sorted(map(int, facts.get(SKIPPED_STEP, ()))):
+        which = f"{counted(len(skipped), 'step')} that a scaler skipped, up to step {skipped[-1]:,}"
+        unchecked.append(f"the gradients of {which}")
     if not checks:
         unchecked.append("buffers and the optimizer's state, which this run's release left out")
     elif "op" not in levels and DATA_WORKER in facts.get(ROLE, ()):
@@ -176,6 +187,8 @@ def _way_there(known: History, row: Row) -> str | None:
     if growth >= WEIGHT_GROWTH and (trouble or len(known.steps) < 2 * growth):
         much = history.fold(growth)
         rate = f" It was {rates[-1]:g}." if len(rates) else ""
+        if rate and rates[-1] > 2 * rates[0]:
+            rate += f" It began at {rates[0]:g}."
         sentences.append(
             f"The weights grew {much}, as they do under a learning rate that is too high.{rate}"
         )

@@ -79,6 +79,11 @@ def _zero_denominator(call: Saved) -> str | None:
     below = places.get(call.name)
     if below is None or call.operand(below) != 0:
         return None
+    count = call.inputs.get(str(below))
+    if count is not None and count.dtype.kind in "iu" and count.size == 1 and call.operand(0) == 0:
+        return (
+            "It divided zero by a count that is zero, as a loss does when every label is ignored."
+        )
     too = ", and so is the numerator" if below and call.operand(below - 1) == 0 else ""
     return f"The denominator is zero{call.place}{too}."
 
@@ -216,7 +221,7 @@ def why_made(operator: str, tensors: Mapping[str, Array], numbers: Mapping[str, 
             return ""
         is_known = operator.startswith("aten::")
         found = (rule(call) for rule in _RULES if is_known)
-        return next(filter(None, found), "") or where_in(call.output, "Its output")
+        return next(filter(None, found), "") or where_in(call.output, "The tensor")
 
 
 def where_in(array: Array, subject: str) -> str:

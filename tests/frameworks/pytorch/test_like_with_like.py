@@ -33,7 +33,7 @@ class Attention(nn.Module):
         if self.is_fused:
             y = F.scaled_dot_product_attention(q, k, v, scale=self.scale)
         else:
-            y = (q @ k.transpose(-1, -2) * self.scale).softmax(-1) @ v
+            y = (q @ k.transpose(-1, -2) / (1 / self.scale)).softmax(-1) @ v
         return self.out(y.transpose(1, 2).reshape(2, 8, 64))
 
 

@@ -322,3 +322,38 @@ def test_a_job_with_nothing_to_check_says_so(recorded, level):
     run = recorded(lambda: torch.arange(5) * 2, find_nan=True, level=level)
     said = refused("nan", run.path)
     assert "floating-point" in said and "--find-nan" not in said
+
+
+def test_a_division_by_zero_is_no_overflow_for_a_scaler_to_skip(first):
+    def job():
+        net, scaler = Net(lambda x, _: x + (x * 0).sqrt()), torch.amp.GradScaler("cpu")
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        scaler.scale(net(torch.ones(4)).sum()).backward()
+        scaler.step(optimizer)
+
+    assert first(job).node == "SqrtBackward0"
+
+
+@pytest.mark.parametrize("level", ["op", "step"])
+def test_weights_that_go_bad_after_the_last_update_are_found(first, level):
+    net = nn.Linear(4, 4)
+
+    def job():
+        net(torch.ones(4)).sum().backward()
+        net.weight.data.div_(0)
+
+    assert first(job, level=level).tensor == "Linear.weight"
+
+
+def test_a_nan_that_was_cleaned_away_is_not_blamed(first):
+    def middle(x, _):
+        cleaned = torch.tensor([1.0, -1, 1, 1]).log().nan_to_num_()
+        cleaned.numpy()[0] = np.nan
+        return x + cleaned
+
+    assert first(training(middle)).cause == "unseen"
+
+
+def test_a_nan_that_was_a_python_number_points_to_the_scalar_before_it(first):
+    found = first(training(lambda x, _: x * (torch.zeros(()) / 0).item()))
+    assert found.cause == "constant" and "the one that aten::div made" in found.detail

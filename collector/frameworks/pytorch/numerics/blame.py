@@ -17,6 +17,8 @@ from collector.frameworks.pytorch.numerics.values import Bad, Reader, norms_of
 from collector.frameworks.pytorch.operators.calls import Call, Tensors
 from collector.vocabulary import nans
 
+_MASKING = "The loss was finite: masking a value does not keep it out of the backward pass."
+
 Hit = tuple[Named, Bad]
 
 
@@ -109,6 +111,14 @@ class Blame:
             origin.location = origin.location._replace(module=named.module)
         name = "" if named.name.replace(".", "").isdecimal() else named.name
         origin.notes["reach"] = _reach_in_words(sink, origin, name, len(hits))
+        is_forward = origin.time_ns < self.backward_ended_ns and not origin.location.node
+        if (
+            sink == nans.GRADIENTS
+            and is_forward
+            and origin.cause != nans.COLLECTIVE
+            and self.sees_operators
+        ):
+            origin.notes["masking"] = _MASKING
         updater = type(optimizer).__name__ if is_updated else None
         self.report(origin, reached=sink, tensor=name or None, optimizer=updater)
 
@@ -154,12 +164,9 @@ class Blame:
 
 
 def _reach_in_words(sink: str, origin: Origin, name: str, count: int) -> str:
-    if origin.operator == sink and sink == nans.GRADIENTS and name:
-        return f"Of the {count} that have it, the last in the model is that of {name}."
-    if origin.operator == sink:
+    if origin.operator != sink:
+        return f"It reached the {sink}{f' ({name})' if name else ''}."
+    if sink != nans.GRADIENTS or not name:
         return ""
-    words = f"It reached the {sink}{f' ({name})' if name else ''}."
-    is_forward = not origin.location.node and origin.operator.startswith("aten::")
-    if sink == nans.GRADIENTS and is_forward and origin.cause != nans.COLLECTIVE:
-        words += " The loss was finite: masking a value does not keep it out of the backward pass."
-    return words
+    others = f", and in those of {count - 1:,} before it in the model" * (count > 1)
+    return f"It is in the gradient of {name}{others}."

@@ -94,7 +94,9 @@ class NanSearch:
         origin = self.tracer.origins.of(tensor)
         if origin is None and not bad.is_mask:
             origin = self.suspects.current
-            origin = origin or self.tracer.made(Call(operator, outputs={"0": tensor}), caller, bad)
+            if origin is None:
+                origin = self.tracer.made(Call(operator, outputs={"0": tensor}), caller, bad)
+                origin.notes["seen"] = "It was made before that line, which hands it to a module."
             self.tracer.origins.trace(tensor, origin)
         self.suspects.add(origin)
         return origin
@@ -198,6 +200,10 @@ class NanSearch:
 
     def finish(self) -> None:
         self._report_unused_loss()
+        weights = self.blame.spoilt(self.blame.hits(self._models.parameters()))
+        self.blame.lay(
+            nans.PARAMETERS, [n for n in weights if self.blame.is_unhealthy(*n)], Location()
+        )
         if origin := self._reports.first_noted:
             origin.notes["reach"] = (
                 "Whether it matters is not known: the job has no model, loss or gradients."

@@ -28,6 +28,7 @@ class Origin:
     bad: Bad
     is_scaled: bool = False  # a gradient scaler may yet skip it
     is_half: bool = False
+    divides_by_zero: bool = False  # which no scale can mend
     has_spread: bool = False  # it came from outside, and `operator` is where one became many
     batch: str = ""  # the checksum of the loader's tensor in which it was seen
     reason: str = ""  # as far as the saved tensors cannot tell it
@@ -70,7 +71,7 @@ class _Trace(NamedTuple):
 
     storage: StorageWeakRef  # it keeps the storage's address from being used again
     origin: Origin
-    garbage: Any = None  # for fresh memory: which elements were not finite from the start
+    places: Any  # which of its elements were not finite then, or None
 
 
 class Origins:
@@ -83,12 +84,15 @@ class Origins:
         self._sweep()
         return bool(self._traces)
 
-    def trace(self, tensor: Any, origin: Origin, *, is_fresh: bool = False) -> None:
-        storage, garbage = tensor.untyped_storage(), None
-        if is_fresh and tensor.is_floating_point() and tensor.element_size() > 1:
-            garbage = ~tensor.new_empty(0).set_(storage).isfinite()
+    def trace(self, tensor: Any, origin: Origin, *, is_written: bool = True) -> None:
+        """Unless it `is_written` already, it is not read."""
+        storage, places = tensor.untyped_storage(), None
+        is_readable = is_written and tensor.is_floating_point() and tensor.element_size() > 1
+        is_worth_it = origin.cause == UNWRITTEN or not origin.bad.is_mask
+        if is_readable and is_worth_it and storage.nbytes() <= MAX_HELD_BYTES:
+            places = ~tensor.new_empty(0).set_(storage).isfinite()
         self._traces.pop(storage._cdata, None)
-        self._traces[storage._cdata] = _Trace(StorageWeakRef(storage), origin, garbage)
+        self._traces[storage._cdata] = _Trace(StorageWeakRef(storage), origin, places)
         if len(self._traces) % 64 == 0 or origin.tensors:
             self._sweep()
 
@@ -97,11 +101,12 @@ class Origins:
         trace = self._traces.get(tensor.untyped_storage()._cdata)
         if trace is None:
             return None
-        if trace.origin.cause == UNWRITTEN and trace.garbage is not None:
-            values = tensor if values is None else values
-            if not _is_only_garbage(tensor, values, trace.garbage):
-                return None
-        return trace.origin
+        values = tensor if values is None else values
+        return (
+            trace.origin
+            if trace.places is None or _is_as_before(tensor, values, trace.places)
+            else None
+        )
 
     def forget(self, cause: str | None = None) -> None:
         """Those of one cause, or all."""
@@ -120,9 +125,9 @@ class Origins:
                 origin.tensors = {}
 
 
-def _is_only_garbage(tensor: Any, values: Any, garbage: Any) -> bool:
+def _is_as_before(tensor: Any, values: Any, places: Any) -> bool:
     """If it is bad in other places now, something that is no operator has written to it."""
-    if garbage.numel() * tensor.element_size() != tensor.untyped_storage().nbytes():
+    if places.numel() * tensor.element_size() != tensor.untyped_storage().nbytes():
         return False
-    was_bad = garbage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    was_bad = places.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
     return bool(torch.all(values.isfinite() | was_bad))

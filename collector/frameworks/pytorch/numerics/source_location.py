@@ -62,6 +62,9 @@ class Locations:
         node = torch._C._current_autograd_node()
         if node is None or (torch.is_grad_enabled() and (self.thread.modules or _is_recomputing())):
             return self._in_python()
+        return self._of_node(node)
+
+    def _of_node(self, node: Any) -> Location:
         number, thread = node._sequence_nr(), self._forward_thread()
         # Autograd's own thread makes nodes only later, when a checkpoint runs again.
         threads = list(self._forward.values()) if thread is None else [self._forward.get(thread)]
@@ -83,6 +86,8 @@ class Locations:
 
     def _in_python(self, operator: str = "") -> Location:
         module = self.thread.modules[-1] if self.thread.modules else ""
+        if not module and (node := torch._C._current_autograd_node()):
+            module = self._of_node(node).module  # a checkpoint runs a part of its code again
         inner, own = ("", 0), ("", 0)
         stack_frame: Any = sys._getframe()
         while stack_frame is not None:

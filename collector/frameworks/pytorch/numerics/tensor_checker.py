@@ -314,14 +314,14 @@ class TensorChecker:
             self._dump_gradients(optimizer)
 
     def skip_update(self, optimizer: Any) -> None:
-        """A scaler has left it out. That is healthy until the scale is below 1."""
+        """A scaler has left it out."""
         self._dump_gradients(optimizer)
         if self._instrument.steps.current != NONE:
             self._instrument.add_fact(SKIPPED_STEP, str(self._instrument.steps.current))
         location, scaler = self.locations.here(), self._scaler()
         with self._unseen():
-            if self.searches and scaler is not None and scaler.get_scale() < 1:
-                self._updates.check_gradients(optimizer, location)
+            if self.searches and scaler is not None:
+                self._updates.after_skipping(optimizer, scaler.get_scale(), location)
 
     def _dump_gradients(self, optimizer: Any) -> None:
         if self._level == "step" and self.dumps:

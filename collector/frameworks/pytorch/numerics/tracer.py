@@ -36,12 +36,17 @@ class Tracer:
         self.is_scaling = False  # a gradient scaler is in use
         self.in_scaler = False
         self._step = step
+        self._last_scalar: tuple[int, str] | None = None  # a NaN: its step, and who made it
         self._on_made = on_made
 
     def new_origin(self, cause: str, operator: str, location: Location, bad: Bad) -> Origin:
         may_overflow = self.in_scaler or bool(location.node) or cause == nans.COLLECTIVE
         is_scaled = self.is_scaling and may_overflow
-        return Origin(cause, operator, location, self._step(), bad, is_scaled)
+        origin = Origin(cause, operator, location, self._step(), bad, is_scaled)
+        step, maker = self._last_scalar or (None, "")
+        if cause == nans.CONSTANT and bad.nan and step == origin.step:
+            origin.notes["number"] = f"It may be the one that {maker}, read with item()."
+        return origin
 
     def made(self, call: Call, location: Location, bad: Bad) -> Origin:
         """The origin of what a call has computed from finite values."""
@@ -49,6 +54,10 @@ class Tracer:
         origin.is_half = any(each.dtype == torch.float16 for each in call.named().values())
         origin.reason = self.lost_eps.explain(call)
         origin.hold(call)
+        if origin.is_scaled and call.name == "aten::div" and "1" in call.inputs:
+            origin.divides_by_zero = bool((call.inputs["1"] == 0).any())
+        if bad.nan and all(each.numel() == 1 for each in call.outputs.values()):
+            self._last_scalar = origin.step, f"{call.name} made{_at(location)}"
         self._on_made(origin)
         return origin
 
@@ -60,7 +69,7 @@ class Tracer:
             if outputs and part.name != "aten::set_":  # which only takes over a storage
                 found.append(origin := self._explain(part, location, bad_in(*outputs)))
                 for each in outputs:
-                    self.origins.trace(each, origin, is_fresh=bool(UNINITIALIZED.match(part.name)))
+                    self.origins.trace(each, origin)
         return likeliest(found)
 
     def _explain(self, call: Call, location: Location, bad: Bad) -> Origin:
@@ -92,8 +101,7 @@ class Tracer:
         origin = self.origins.of(tensor, call.inputs[key])
         if origin is None:
             # A Python number becomes a tensor when an operator is given it for one.
-            is_number = not tensor.dim() and (tensor.dtype == torch.float64 or not bad.nan)
-            cause = nans.CONSTANT if bad.is_mask or is_number else nans.UNSEEN
+            cause = nans.CONSTANT if bad.is_mask or not tensor.dim() else nans.UNSEEN
             origin = self.new_origin(cause, call.name, location, bad)
             if cause == nans.UNSEEN:
                 origin.hold(call)
@@ -129,10 +137,10 @@ class Tracer:
             elif origin is None or (origin.cause == nans.COLLECTIVE and location.node):
                 origin = self._first_in_collective(call, location, bad)
             own.append(origin)
-            self.origins.trace(tensor, origin)
+            self.origins.trace(tensor, origin, is_written=False)
         result = likeliest(own) or foreign
         for tensor in (*filled.values(), *call.outputs.values()):
-            self.origins.trace(tensor, result)
+            self.origins.trace(tensor, result, is_written=False)
         return result
 
     def _first_in_collective(self, call: Call, location: Location, bad: Bad) -> Origin:

@@ -40,13 +40,23 @@ class Updates:
         weights, spoilt_state = self._blame.spoilt(self._blame.hits(named)), self._blame.hits(state)
         spoilt_state = [each for each in spoilt_state if self._blame.is_unhealthy(*each)]
         if weights or spoilt_state:
-            self.check_gradients(optimizer, location)
+            self._check_gradients(optimizer, location)
         reason = self._lost_eps_of(optimizer, named, weights)
         self._blame.lay(nans.PARAMETERS, weights, location, optimizer, reason)
         self._blame.lay(nans.STATE, spoilt_state, location, optimizer)
 
-    def check_gradients(self, optimizer: Any, location: Location) -> None:
-        """For those that no scale can save."""
+    def after_skipping(self, optimizer: Any, scale: float, location: Location) -> None:
+        """An overflow is healthy while a lower scale may mend it."""
+        hits = (
+            self._blame.hits(self._blame.gradients(self._parameters_of(optimizer)))
+            if scale < 1 or self._blame.sees_operators
+            else []
+        )
+        origins = filter(None, (self._blame.tracer.origins.of(each.tensor) for each, _ in hits))
+        if scale < 1 or any(each.divides_by_zero for each in origins):
+            self._blame.lay(nans.GRADIENTS, hits, location)
+
+    def _check_gradients(self, optimizer: Any, location: Location) -> None:
         gradients = self._blame.gradients(self._parameters_of(optimizer))
         self._blame.lay(nans.GRADIENTS, self._blame.hits(gradients), location)
 
