@@ -13,7 +13,7 @@ from collector.frameworks.pytorch.numerics.reports import Reports
 from collector.frameworks.pytorch.numerics.source_location import Location
 from collector.frameworks.pytorch.numerics.suspects import Suspects
 from collector.frameworks.pytorch.numerics.tracer import Tracer
-from collector.frameworks.pytorch.numerics.values import Bad, Reader, norms_of
+from collector.frameworks.pytorch.numerics.values import Bad, Reader
 from collector.frameworks.pytorch.operators.calls import Call, Tensors
 from collector.vocabulary import nans
 
@@ -35,6 +35,7 @@ class Blame:
         self.history = History(instrument)
         self.bad_from_the_start: dict[str, Bad] = {}  # parameters and buffers, by name
         self.backward_ended_ns = 0
+        self.largest_gradient = 0.0  # the norm of one, after the last backward pass
         self._instrument = instrument
         self.reader = reader
         self.reports = reports
@@ -42,24 +43,31 @@ class Blame:
         self._first_norms: dict[str, float] = {}  # of the weights
 
     @property
+    def level(self) -> str:
+        return self._instrument.options.level
+
+    @property
     def sees_operators(self) -> bool:
-        return self._instrument.options.level == "op"
+        return self.level == "op"
 
     def note_first_weights(self, model: Any) -> None:
         self._first_norms = self._weight_norms(model) | self._first_norms
 
-    def local(self, named: Iterable[Named]) -> list[Named]:
-        found = (Named(name, module, self.reader.local(each)) for name, module, each in named)
-        return [each for each in found if each.tensor is not None]
-
     def hits(self, named: Iterable[Named]) -> list[Hit]:
-        listed = self.local(named)
-        return [(listed[at], bad) for at, bad in self.reader.bad_among([n.tensor for n in listed])]
+        """Those that are not finite, each as its local part."""
+        listed = list(named)
+        found = self.reader.bad_among([each.tensor for each in listed])
+        return [
+            (listed[at]._replace(tensor=self.reader.local(listed[at].tensor)), bad)
+            for at, bad in found
+        ]
 
-    def check(self, sink: str, named: Iterable[Named]) -> list[Hit]:
-        if listed := self.local(named):
+    def check(self, sink: str, named: Sequence[Named]) -> list[Hit]:
+        if sink not in self.reports.checked and any(
+            self.reader.local(n.tensor) is not None for n in named
+        ):
             self.reports.say_checked(sink)
-        return self.hits(listed)
+        return self.hits(named)
 
     def spoilt(self, hits: Iterable[Hit]) -> list[Hit]:
         """Those with a kind of bad value that they did not start with."""
@@ -136,8 +144,8 @@ class Blame:
         return origin
 
     def _weight_norms(self, model: Any = None) -> dict[str, float]:
-        weights = self.local(self.models.parameters(model))
-        norms = norms_of([each.tensor for each in weights])
+        weights = self.models.parameters(model)
+        norms = self.reader.norms([each.tensor for each in weights])
         return {each.name: norm for each, norm in zip(weights, norms, strict=True)}
 
     def _weight_growth(self) -> float | None:
@@ -156,11 +164,6 @@ class Blame:
         self.reports.report(origin, self.evidence, weight_growth=self._weight_growth(), **reach)
         self.tracer.origins.forget()
         self.evidence, origin.tensors = {}, {}
-
-    def gradients(self, parameters: Iterable[Named]) -> list[Named]:
-        return self.local(
-            each._replace(tensor=each.tensor.grad) for each in parameters if each.tensor.is_leaf
-        )
 
 
 def _reach_in_words(sink: str, origin: Origin, name: str, count: int) -> str:

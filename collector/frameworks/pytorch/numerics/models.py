@@ -77,3 +77,11 @@ def leaves_of(roots: Iterable[Any]) -> list[Any]:
             seen[node] = None
             waiting += [each for each, _ in node.next_functions]
     return [node.variable for node in seen if node.name().endswith("AccumulateGrad")]
+
+
+def gradients_of(parameters: Iterable[Named]) -> list[Named]:
+    return [
+        Named(name, module, gradient)
+        for name, module, each in parameters
+        if each.is_leaf and (gradient := each.grad) is not None
+    ]

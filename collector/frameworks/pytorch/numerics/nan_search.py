@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 from collector.frameworks.pytorch.numerics.blame import Blame, Hit
-from collector.frameworks.pytorch.numerics.models import Named, leaves_of
+from collector.frameworks.pytorch.numerics.models import Named, gradients_of, leaves_of
 from collector.frameworks.pytorch.numerics.origins import Origin
 from collector.frameworks.pytorch.numerics.source_location import Location, Locations
-from collector.frameworks.pytorch.numerics.values import Bad, as_real, bad_in, norms_of
+from collector.frameworks.pytorch.numerics.values import Bad, as_real, bad_in
 from collector.frameworks.pytorch.operators.calls import Call, Tensors
 from collector.vocabulary import nans
 
@@ -171,20 +171,23 @@ class NanSearch:
         """`result` has the gradients that `torch.autograd.grad` returns."""
         self._called, self._unused_loss, self.blame.backward_ended_ns = set(), None, monotonic_ns()
         returned = [Named(key, "", each) for key, each in self._reader.values_in(result).items()]
-        stored = [] if returned else self.blame.gradients(self._models.parameters())
+        stored = [] if returned else gradients_of(self._models.parameters())
         if not returned and (not stored or (self.blame.sees_operators and self.tracer.origins)):
             known = {id(each.tensor) for each in stored}
-            leaves = self.blame.gradients(Named("", "", each) for each in leaves_of(roots))
+            leaves = gradients_of(Named("", "", each) for each in leaves_of(roots))
             stored += [each for each in leaves if id(each.tensor) not in known]
         gradients = returned + stored
         if gradients:
             self._reports.say_checked(nans.GRADIENTS)
-        norms = norms_of([each.tensor for each in gradients])
+        norms = self._reader.norms([each.tensor for each in gradients])
+        self.blame.largest_gradient = max(norms, default=0.0)
         doubtful = [at for at, norm in enumerate(norms) if not math.isfinite(norm)]
         hits = self.blame.hits(gradients[at] for at in doubtful)
         if not hits and not returned:
             for at in doubtful:  # only its square has overflowed
-                norms[at] = as_real(gradients[at].tensor).cpu().double().norm().item()
+                norms[at] = (
+                    as_real(self._reader.local(gradients[at].tensor)).cpu().double().norm().item()
+                )
             self.history.add_norms(
                 (each.module, norm / scale) for each, norm in zip(stored, norms, strict=True)
             )

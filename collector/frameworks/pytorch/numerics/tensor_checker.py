@@ -47,7 +47,7 @@ class TensorChecker:
         self._instrument = instrument
         self._observer = observer
         self._reports = reports = Reports(instrument)
-        self._reader = reader = Reader(observer.is_clean, reports.say_unchecked)
+        self._reader = reader = Reader(observer.quick_norms, reports.say_unchecked)
         self._blame = Blame(instrument, reader, reports, self.models)
         self._search = NanSearch(self._blame, self.locations)
         self._updates = Updates(self._blame)

@@ -7,10 +7,13 @@ import torch
 
 from collector.frameworks.pytorch.numerics import lost_eps
 from collector.frameworks.pytorch.numerics.blame import Blame, Hit
-from collector.frameworks.pytorch.numerics.models import Named, parameters_of
+from collector.frameworks.pytorch.numerics.models import Named, gradients_of, parameters_of
 from collector.frameworks.pytorch.numerics.source_location import Location
 from collector.frameworks.pytorch.operators.calls import Tensors
 from collector.vocabulary import nans
+
+STATE_UPDATES = 17  # a prime, so that optimizers that take turns all get one
+SAFE_GRADIENT = 1e15  # its square fits float32 a million times
 
 
 class Updates:
@@ -18,18 +21,19 @@ class Updates:
 
     def __init__(self, blame: Blame) -> None:
         self._blame = blame
+        self._updates = 0
         self._reader, self._reports, self._models = blame.reader, blame.reports, blame.models
 
     def after_update(self, optimizer: Any, location: Location) -> None:
         self._blame.history.add_learning_rate(optimizer)
         self._models.add_optimizer(optimizer)
         parameters = parameters_of(optimizer)
-        states = [each for own in optimizer.state.values() for each in _state_tensors(own).values()]
+        owners = optimizer.state.values() if self._is_state_due(parameters) else ()
+        states = [each for own in owners for each in _state_tensors(own).values()]
         self._reports.say_checked(nans.PARAMETERS)
         if states:
             self._reports.say_checked(nans.STATE)
-        unsure = (each for each in (*parameters, *states) if not self._reader.is_clean(each))
-        if not self._blame.hits(Named("", "", each) for each in unsure):
+        if not self._reader.bad_among(parameters + states):
             return
         named = self._parameters_of(optimizer)
         state = [
@@ -45,10 +49,20 @@ class Updates:
         self._blame.lay(nans.PARAMETERS, weights, location, optimizer, reason)
         self._blame.lay(nans.STATE, spoilt_state, location, optimizer)
 
+    def _is_state_due(self, parameters: Sequence[Any]) -> bool:
+        """It is large, so `--level step` reads it only now and then, or if it may overflow."""
+        self._updates += 1
+        return (
+            self._blame.level != "step"
+            or self._updates % STATE_UPDATES == 1
+            or self._blame.largest_gradient > SAFE_GRADIENT
+            or any(each.dtype == torch.float16 for each in parameters)
+        )
+
     def after_skipping(self, optimizer: Any, scale: float, location: Location) -> None:
         """An overflow is healthy while a lower scale may mend it."""
         hits = (
-            self._blame.hits(self._blame.gradients(self._parameters_of(optimizer)))
+            self._blame.hits(gradients_of(self._parameters_of(optimizer)))
             if scale < 1 or self._blame.sees_operators
             else []
         )
@@ -57,7 +71,7 @@ class Updates:
             self._blame.lay(nans.GRADIENTS, hits, location)
 
     def _check_gradients(self, optimizer: Any, location: Location) -> None:
-        gradients = self._blame.gradients(self._parameters_of(optimizer))
+        gradients = gradients_of(self._parameters_of(optimizer))
         self._blame.lay(nans.GRADIENTS, self._blame.hits(gradients), location)
 
     def _lost_eps_of(self, optimizer: Any, named: Sequence[Named], hits: Sequence[Hit]) -> str:

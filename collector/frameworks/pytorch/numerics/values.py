@@ -52,7 +52,7 @@ def as_real(tensor: Any) -> Any:
     return tensor.float() if tensor.element_size() == 1 else tensor
 
 
-def norms_of(tensors: Sequence[Any]) -> list[float]:
+def _norms_of(tensors: Sequence[Any]) -> list[float]:
     """It waits once for each device and dtype. A sum of squares may overflow, to Inf."""
     groups = collections.defaultdict(list)
     for at, tensor in enumerate(tensors):
@@ -70,12 +70,13 @@ def norms_of(tensors: Sequence[Any]) -> list[float]:
 class Reader:
     """Reaches the dense tensors inside wrappers, such as DTensors and those of `torch.func`.
 
-    `is_clean` is a quick look, which says True only of what is finite. `skip` is told the kind of
-    each tensor that cannot be read.
+    `quick_norms` is the observer's. `skip` is told the kind of each tensor that cannot be read.
     """
 
-    def __init__(self, is_clean: Callable[[Any], bool], skip: Callable[[str], None]) -> None:
-        self.is_clean = is_clean
+    def __init__(
+        self, quick_norms: Callable[[Sequence[Any]], list[float]], skip: Callable[[str], None]
+    ) -> None:
+        self._quick_norms = quick_norms
         self._skip = skip
 
     def local(self, value: Any) -> Any:
@@ -110,12 +111,20 @@ class Reader:
             found |= self.values_in(each, f"{key}.{place}" if key else str(place), depth + 1)
         return found
 
+    def norms(self, tensors: Sequence[Any]) -> list[float]:
+        """Of each one's `local` part, or 0. Where a norm is finite, so are all its values."""
+        norms = self._quick_norms(tensors)
+        parts = {at: self.local(tensors[at]) for at, norm in enumerate(norms) if norm < 0}
+        readable = {at: each for at, each in parts.items() if each is not None}
+        found = dict(zip(readable, _norms_of(list(readable.values())), strict=True))
+        for at in parts:
+            norms[at] = found.get(at, 0.0)
+        return norms
+
     def bad_among(self, tensors: Sequence[Any]) -> list[tuple[int, Bad]]:
         """The places of those that are not finite."""
-        unsure = [at for at, each in enumerate(tensors) if not self.is_clean(each)]
-        norms = norms_of([tensors[at] for at in unsure])
-        doubtful = (at for at, norm in zip(unsure, norms, strict=True) if not math.isfinite(norm))
-        return [(at, bad) for at in doubtful if (bad := bad_in(tensors[at]))]
+        doubtful = (at for at, norm in enumerate(self.norms(tensors)) if not math.isfinite(norm))
+        return [(at, bad) for at in doubtful if (bad := bad_in(self.local(tensors[at])))]
 
     def bad_values(self, tensors: Tensors) -> list[tuple[str, Any, Bad]]:
         keys, listed = list(tensors), list(tensors.values())

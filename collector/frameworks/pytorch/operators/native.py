@@ -1,9 +1,11 @@
 """Drives the C++ observer for one client."""
 
+import array
 import contextvars
 import ctypes
 import functools
 import threading
+from collections.abc import Sequence
 from ctypes import c_bool, c_char_p, c_int32, c_int64, c_uint8, c_uint32, c_void_p
 from typing import Any, ClassVar
 
@@ -59,7 +61,7 @@ _SIGNATURES: dict[str, list[Any]] = {  # the result, and then the arguments
     "logged_span": [c_int64, c_void_p, c_int64, c_char_p, c_int64, c_int64],
     "enter_backward": [None, c_void_p],
     "leave_backward": [None, c_void_p],
-    "is_clean": [c_bool, c_void_p],
+    "quick_norms": [None, c_void_p, c_int64, c_void_p],
     "forward_thread": [c_int64, c_void_p],
     "new_id": [c_int64, c_void_p],
     "outermost_ns": [c_int64, c_void_p],
@@ -212,8 +214,11 @@ class NativeObserver(Observer):
     def failed_operator(self) -> int:
         return int(self._library.failed_operator(self._sink))
 
-    def is_clean(self, tensor: Any) -> bool:
-        return bool(self._library.is_clean(tensor._cdata))
+    def quick_norms(self, tensors: Sequence[Any]) -> list[float]:
+        pointers = array.array("Q", [each._cdata for each in tensors])
+        norms = array.array("d", bytes(8 * len(tensors)))
+        self._library.quick_norms(*pointers.buffer_info(), norms.buffer_info()[0])
+        return norms.tolist()
 
     def forward_thread(self) -> int | None:
         return int(self._library.forward_thread(self._sink)) or None

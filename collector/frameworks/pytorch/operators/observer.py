@@ -6,7 +6,7 @@ There are two observers. `native.py` drives C++ code that sees every operator on
 
 import abc
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from collector.client.instrument import Instrument, OpenSpan
@@ -86,9 +86,9 @@ class Observer(abc.ABC):
         """The compiled library and this observer's sink in it, which also track allocations."""
         return None
 
-    def is_clean(self, tensor: Any) -> bool:
-        """True if a quick look shows that it is finite. False says nothing."""
-        return False
+    def quick_norms(self, tensors: Sequence[Any]) -> list[float]:
+        """Each one's norm where that takes no operator to tell, and else -1."""
+        return [-1.0] * len(tensors)
 
     def forward_thread(self) -> int | None:
         """The `thread` that `note_forward` was given for the node that this thread is running."""

@@ -1,8 +1,10 @@
-// Whether a tensor holds only finite values.
+// Whether a tensor holds only finite values, and their norm.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
+#include <algorithm>
+#include <cmath>
 #include <cstring>
 
 namespace collector {
@@ -45,6 +47,39 @@ inline bool is_finite(const at::Tensor& tensor) {
     }
     const at::Tensor data = tensor.variable_data();
     return (data.element_size() == 1 ? data.to(at::kFloat) : data).isfinite().all().item().toBool();
+}
+
+// Separate sums let the compiler use vectors. Short runs keep their rounding small.
+template <typename Value, typename Sum = float>
+double sum_of_squares(const void* data, size_t count) {
+    constexpr size_t kLanes = 32, kRun = 256 * kLanes;
+    const Value* const values = static_cast<const Value*>(data);
+    double total = 0;
+    size_t at = 0;
+    while (count - at >= kLanes) {
+        Sum sums[kLanes] = {};
+        for (const size_t end = at + std::min(kRun, (count - at) / kLanes * kLanes); at < end; at += kLanes)
+            for (size_t lane = 0; lane < kLanes; lane++) {
+                const Sum value = values[at + lane];
+                sums[lane] += value * value;
+            }
+        for (const Sum sum : sums) total += sum;
+    }
+    for (; at < count; at++) total += double(values[at]) * double(values[at]);
+    return total;
+}
+
+// Where that takes no operator to tell, and else -1. It is Inf also if a square overflows.
+inline double quick_norm(const at::Tensor& tensor) {
+    if (!is_plain(tensor) || !tensor.is_cpu() || !tensor.is_non_overlapping_and_dense()) return -1;
+    const void* data = tensor.const_data_ptr();
+    switch (tensor.scalar_type()) {
+        case at::kFloat: return std::sqrt(sum_of_squares<float>(data, tensor.numel()));
+        case at::kDouble: return std::sqrt(sum_of_squares<double, double>(data, tensor.numel()));
+        case at::kBFloat16: return std::sqrt(sum_of_squares<at::BFloat16>(data, tensor.numel()));
+        case at::kHalf: return std::sqrt(sum_of_squares<at::Half>(data, tensor.numel()));
+        default: return -1;
+    }
 }
 
 }  // namespace collector

@@ -295,11 +295,8 @@ int32_t* collector_in_graph(Sink* sink) { return &this_thread(sink).in_graph; }
 
 _object* collector_wrap(const at::Tensor* tensor) { return THPVariable_Wrap(tensor->variable_data()); }
 
-// Whether it is certainly finite, where that takes no operator to tell.
-bool collector_is_clean(c10::TensorImpl* impl) {
-    const at::Tensor tensor = tensor_of(impl);
-    const bool is_scanned = is_plain(tensor) && tensor.is_cpu() && tensor.is_non_overlapping_and_dense();
-    return is_scanned && !tensor.is_complex() && tensor.element_size() > 1 && is_finite(tensor);
+void collector_quick_norms(c10::TensorImpl* const* tensors, size_t count, double* norms) {
+    for (size_t at = 0; at < count; at++) norms[at] = quick_norm(tensor_of(tensors[at]));
 }
 
 int64_t collector_forward_thread(Sink* sink) { return this_thread(sink).forward_thread; }
