@@ -1,7 +1,7 @@
 """The job's models and optimizers, with the names of their tensors. None is kept alive."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 MAX_GRAPH_NODES = 100_000
@@ -20,6 +20,7 @@ class Models:
 
     def __init__(self, path_of: Callable[[Any], str]) -> None:
         self.has_optimizer = False
+        self._bare: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._path_of = path_of
         self._models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -27,20 +28,27 @@ class Models:
     def meet(self, model: Any) -> bool:
         """Whether it is new."""
         is_new = self._models.get(id(model)) is not model
-        self._models[id(model)] = model
+        if is_new:
+            self._models[id(model)] = model
+            if not self.parameters(model):
+                self._bare[id(model)] = model
         return is_new
+
+    def is_bare(self, model: Any) -> bool:
+        """Whether it has no parameters."""
+        return id(model) in self._bare
 
     def add_optimizer(self, optimizer: Any) -> None:
         """Once it steps. One that only lies around may have old gradients."""
         self._optimizers[id(optimizer)] = optimizer
 
     def buffers(self, model: Any) -> list[Named]:
-        return list(self._held_by([model], "_buffers"))
+        return self._held_by([model], "_buffers")
 
     def parameters(self, model: Any = None) -> list[Named]:
         """Of one model. Else of all, and those that only an optimizer has."""
         if model is not None:
-            return list(self._held_by([model], "_parameters"))
+            return self._held_by([model], "_parameters")
         held = self._held_by(list(self._models.values()), "_parameters")
         found = {id(each.tensor): each for each in held}
         for optimizer in list(self._optimizers.values()):
@@ -49,18 +57,22 @@ class Models:
                     found[id(each)] = Named(f"parameter {number}", "", each)
         return list(found.values())
 
-    def _held_by(self, models: Iterable[Any], kind: str) -> Iterator[Named]:
+    def _held_by(self, models: Iterable[Any], kind: str) -> list[Named]:
+        """It runs in every step, and torch's own walks take several times as long."""
+        found: list[Named] = []
         waiting, seen = list(models)[::-1], set()
         while waiting:
             module = waiting.pop()
             if module is None or id(module) in seen:
                 continue
             seen.add(id(module))
-            waiting += list(module._modules.values())[::-1]
-            for name, tensor in getattr(module, kind).items():
-                if tensor is not None:
-                    path = self._path_of(module)
-                    yield Named(f"{path}.{name}", path, tensor)
+            fields = vars(module)
+            if children := fields["_modules"]:
+                waiting += list(children.values())[::-1]
+            if held := fields[kind]:
+                path = self._path_of(module)
+                found += [Named(f"{path}.{n}", path, t) for n, t in held.items() if t is not None]
+        return found
 
 
 def parameters_of(optimizer: Any) -> list[Any]:

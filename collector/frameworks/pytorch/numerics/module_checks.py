@@ -62,7 +62,7 @@ class ModuleChecks:
             self._keep_batch(batch)
         if isinstance(module, torch.nn.modules.loss._Loss):
             return [lambda result: self._leave_loss(given, result, location)]
-        if next(module.parameters(), None) is None:  # a metric or a transform is no model
+        if self._models.is_bare(module):  # a metric or a transform is no model
             return [lambda result: self._leave_helper(given, result, location)]
         self._search.enter_model(module, path, self._floats_in(arguments), is_new=is_new)
         return [lambda result: self._search.leave_model(module, result, location)]

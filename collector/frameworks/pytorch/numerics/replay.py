@@ -1,5 +1,6 @@
 """What it takes to run a step again: its batches, and the random state at its start."""
 
+import array
 import random
 import sys
 
@@ -15,7 +16,7 @@ MAX_TENSORS = 256
 def random_state() -> Tensors:
     state = {
         "random.torch": torch.get_rng_state(),
-        "random.python": np.array(random.getstate()[1], np.uint32),
+        "random.python": np.frombuffer(array.array("I", random.getstate()[1]), np.uint32),
     }
     if (found := accelerator_in_use()) is not None and hasattr(found.module, "get_rng_state"):
         state[f"random.{found.name}"] = found.module.get_rng_state()

@@ -113,7 +113,9 @@ class Reader:
 
     def norms(self, tensors: Sequence[Any]) -> list[float]:
         """Of each one's `local` part, or 0. Where a norm is finite, so are all its values."""
-        norms = self._quick_norms(tensors)
+        norms = self._quick_norms(tensors) if tensors else []
+        if not any(norm < 0 for norm in norms):
+            return norms
         parts = {at: self.local(tensors[at]) for at, norm in enumerate(norms) if norm < 0}
         readable = {at: each for at, each in parts.items() if each is not None}
         found = dict(zip(readable, _norms_of(list(readable.values())), strict=True))
