@@ -101,10 +101,11 @@ def compiled(device):
 
 
 def nan(device):
-    step = trainer(Spin(device, 1, 0.1))
+    model = torch.nn.Linear(3, 3).to(device.holds_values)
+    optimizer = torch.optim.AdamW(model.parameters())
     for number in range(4):
-        torch.full((3,), 1.5 - number, device=device.holds_values).sqrt()
-        step()
+        model(torch.full((3,), 1.5 - number, device=device.holds_values).sqrt()).sum().backward()
+        optimizer.step()
 
 
 class Hop(torch.autograd.Function):
