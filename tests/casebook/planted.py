@@ -63,7 +63,7 @@ def many_small_waits():
 
 
 def evaluates_on_training_data():
-    trainer, batches = Trainer("mlp"), loader(40, lambda _: torch.randn(64, 128))
+    trainer, batches = Trainer("mlp"), loader(40, lambda _: torch.randn(256, 512))
     for step, batch in enumerate(batches):
         trainer.step(batch)
         if step % 10 == 9:
