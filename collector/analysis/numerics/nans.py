@@ -122,12 +122,14 @@ class _Stored:
 
     def _followed_into_a_worker(self, row: Row) -> Row:
         """If a worker of that rank has sent the very tensor, its origin is the finding's."""
+        if not row.get("batch") or row["cause"] != nans.DATA:
+            return row
         sent = (
             each
             for each in self._dataset.narrowed(steps=None).table("nan_origins").to_pylist()
             if each["fate"] == nans.IN_BATCH and each["batch"] == row["batch"]
         )
-        origin = next(sent, None) if row.get("batch") and row["cause"] == nans.DATA else None
+        origin = next(sent, None)
         if origin is None:
             return row
         if origin["cause"] != nans.MADE:

@@ -78,7 +78,10 @@ class Blame:
 
         return [each for each in hits if is_new(*each)]
 
-    def is_unhealthy(self, named: Named, bad: Bad) -> bool:
+    def unhealthy(self, hits: Iterable[Hit]) -> list[Hit]:
+        return [each for each in hits if self._is_unhealthy(*each)]
+
+    def _is_unhealthy(self, named: Named, bad: Bad) -> bool:
         """Masks and log-probabilities are healthy, and so is an Inf that the job has written."""
         origin = self.tracer.origins.of(named.tensor)
         if bad.nan or origin is None:

@@ -144,16 +144,10 @@ class NanSearch:
 
     def leave_model(self, model: Any, result: Any, location: Location) -> None:
         outputs = [Named(key, "", each) for key, each in self._reader.values_in(result).items()]
-        hits = [
-            each
-            for each in self.blame.check(nans.OUTPUT, outputs)
-            if self.blame.is_unhealthy(*each)
-        ]
-        self.blame.lay(nans.OUTPUT, hits, location)
+        hits = self.blame.check(nans.OUTPUT, outputs)
+        self.blame.lay(nans.OUTPUT, self.blame.unhealthy(hits), location)
         hits = self.blame.spoilt(self.blame.check(nans.BUFFERS, self._models.buffers(model)))
-        self.blame.lay(
-            nans.BUFFERS, [each for each in hits if self.blame.is_unhealthy(*each)], location
-        )
+        self.blame.lay(nans.BUFFERS, self.blame.unhealthy(hits), location)
 
     def take_loss(self, roots: Any, location: Location) -> None:
         """What a backward pass starts from, before any scaling."""
@@ -204,9 +198,7 @@ class NanSearch:
     def finish(self) -> None:
         self._report_unused_loss()
         weights = self.blame.spoilt(self.blame.hits(self._models.parameters()))
-        self.blame.lay(
-            nans.PARAMETERS, [n for n in weights if self.blame.is_unhealthy(*n)], Location()
-        )
+        self.blame.lay(nans.PARAMETERS, self.blame.unhealthy(weights), Location())
         if origin := self._reports.first_noted:
             origin.notes["reach"] = (
                 "Whether it matters is not known: the job has no model, loss or gradients."

@@ -41,10 +41,10 @@ class Updates:
             for each in named
             for key, tensor in _state_tensors(optimizer.state.get(each.tensor)).items()
         ]
-        weights, spoilt_state = self._blame.spoilt(self._blame.hits(named)), self._blame.hits(state)
-        spoilt_state = [each for each in spoilt_state if self._blame.is_unhealthy(*each)]
+        weights = self._blame.spoilt(self._blame.hits(named))
+        spoilt_state = self._blame.unhealthy(self._blame.hits(state))
         if weights or spoilt_state:
-            self._check_gradients(optimizer, location)
+            self._blame.lay(nans.GRADIENTS, self._bad_gradients(optimizer), location)
         reason = self._lost_eps_of(optimizer, named, weights)
         self._blame.lay(nans.PARAMETERS, weights, location, optimizer, reason)
         self._blame.lay(nans.STATE, spoilt_state, location, optimizer)
@@ -61,18 +61,15 @@ class Updates:
 
     def after_skipping(self, optimizer: Any, scale: float, location: Location) -> None:
         """An overflow is healthy while a lower scale may mend it."""
-        hits = (
-            self._blame.hits(gradients_of(self._parameters_of(optimizer)))
-            if scale < 1 or self._blame.sees_operators
-            else []
-        )
+        if scale >= 1 and not self._blame.sees_operators:
+            return
+        hits = self._bad_gradients(optimizer)
         origins = filter(None, (self._blame.tracer.origins.of(each.tensor) for each, _ in hits))
         if scale < 1 or any(each.divides_by_zero for each in origins):
             self._blame.lay(nans.GRADIENTS, hits, location)
 
-    def _check_gradients(self, optimizer: Any, location: Location) -> None:
-        gradients = gradients_of(self._parameters_of(optimizer))
-        self._blame.lay(nans.GRADIENTS, self._blame.hits(gradients), location)
+    def _bad_gradients(self, optimizer: Any) -> list[Hit]:
+        return self._blame.hits(gradients_of(self._parameters_of(optimizer)))
 
     def _lost_eps_of(self, optimizer: Any, named: Sequence[Named], hits: Sequence[Hit]) -> str:
         """If the first bad weight is bad only where its second moment is zero."""
