@@ -29,11 +29,13 @@ def test_a_wheel_built_from_the_sdist_has_every_file_and_no_other_package():
     for compiled in (
         "client/_compiled_span",
         "client/sampler/_native",
+        "handlers/dump_buffer/_moments",
         "importers/text/_repeats",
         "store/digests/_sums",
     ):
         packed.remove(f"collector/{compiled}{sysconfig.get_config_var('EXT_SUFFIX')}")
     files.remove(Path("collector/client/_compiled_span.c"))
+    files.remove(Path("handlers/dump_buffer/_moments.c"))
     assert packed == {f"{HOMES[path.parts[0]]}{path}" for path in files}
 
 

@@ -85,8 +85,9 @@ class _OpenDump:
         if self._file is None:
             self._measure(data)
         elif len(data) >= SIDE_BY_SIDE_BYTES:
-            write = functools.partial(self._file.write, data)
-            side_by_side(write, functools.partial(self._measure, data))
+            # Measuring is the shorter task, so it is the one that can wait for a thread to wake.
+            measure = functools.partial(self._measure, data)
+            side_by_side(offered=measure, own=functools.partial(self._file.write, data))
         else:
             self._file.write(data)  # first: the kernel's copy is the faster way into the cache
             self._measure(data)

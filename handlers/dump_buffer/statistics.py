@@ -1,13 +1,20 @@
 """A tensor's statistics and checksum, from its bytes in pieces of any size."""
 
+import contextlib
 import functools
+import importlib
 import math
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
+
+compiled: ModuleType | None = None
+with contextlib.suppress(ImportError):
+    compiled = importlib.import_module("._moments", __package__)
 
 _BLOCK = 262_144  # values: several passes over a block stay in the cache
 
@@ -34,6 +41,26 @@ _WIDENERS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
     "float8_e5m2": lambda bits: (bits.astype(np.uint16) << 8).view(np.float16).astype(np.float32),
     "float8_e4m3fn": _e4m3_values().take,
 }
+
+
+def _moments(block: NDArray[Any]) -> tuple[float, float, float, float] | None:
+    """The least value, the greatest, the sum and the norm. None unless all values are finite."""
+    if compiled is not None and block.dtype == np.float32:
+        low, high, total, squares = compiled.moments(block)
+        return (low, high, total, math.sqrt(squares)) if math.isfinite(squares) else None
+    low, high = float(np.minimum.reduce(block)), float(np.maximum.reduce(block))
+    if not (math.isfinite(low) and math.isfinite(high)):
+        return None
+    scale = max(-low, high)
+    if scale and not 1e-15 < scale < 1e15:  # the squares would leave float32's range
+        block = block.astype(np.float64) / scale
+    else:
+        scale = 1.0
+    # Short rows keep float32 sums accurate, and BLAS on one thread.
+    rows = block.reshape(-1, 1024) if len(block) % 1024 == 0 else block.astype(np.float64)[None]
+    squares = np.add.reduce(rows[:, None, :] @ rows[:, :, None], None, np.float64)
+    total = np.add.reduce(np.einsum("ij->i", rows), None, np.float64)
+    return low, high, scale * float(total), scale * math.sqrt(squares)
 
 
 class Statistics:
@@ -66,8 +93,8 @@ class Statistics:
                     self._add(self._widen(np.frombuffer(block[:whole], self._dtype)))
 
     def _add(self, block: NDArray[Any]) -> None:
-        low, high = float(np.minimum.reduce(block)), float(np.maximum.reduce(block))
-        if not (math.isfinite(low) and math.isfinite(high)):
+        moments = _moments(block)
+        if moments is None:
             finite = block[np.isfinite(block)]
             nans = int(np.count_nonzero(np.isnan(block)))
             self._nans += nans
@@ -75,18 +102,11 @@ class Statistics:
             if len(finite):
                 self._add(finite)
             return
+        low, high, total, norm = moments
         self._count += len(block)
         self._min, self._max = min(self._min, low), max(self._max, high)
-        scale = max(-low, high)
-        if scale and not 1e-15 < scale < 1e15:  # the squares would leave float32's range
-            block = block.astype(np.float64) / scale
-        else:
-            scale = 1.0
-        # Short rows keep float32 sums accurate, and BLAS on one thread.
-        rows = block.reshape(-1, 1024) if len(block) % 1024 == 0 else block.astype(np.float64)[None]
-        squares = np.add.reduce(rows[:, None, :] @ rows[:, :, None], None, np.float64)
-        self._sum += scale * float(np.add.reduce(np.einsum("ij->i", rows), None, np.float64))
-        self._norm = math.hypot(self._norm, scale * math.sqrt(squares))
+        self._sum += total
+        self._norm = math.hypot(self._norm, norm)
 
     def result(self) -> dict[str, Any]:
         finite = self._count > 0

@@ -8,6 +8,7 @@ import pytest
 import safetensors
 import trio
 import xxhash
+from collector.handlers.dump_buffer import statistics as dump_statistics
 from collector.handlers.dump_buffer.side_by_side import side_by_side
 from collector.handlers.dump_buffer.statistics import Statistics
 from hypothesis import given
@@ -105,11 +106,16 @@ def measured(array, piece=1 << 30):
     return statistics.result()
 
 
-@given(st.lists(st.floats(width=32), max_size=20), st.integers(1, 30))
-def test_statistics_match_numpy_however_the_bytes_are_cut(values, piece):
-    array = np.array(values, np.float32)
+@pytest.mark.parametrize("is_compiled", [True, False])
+@given(st.lists(st.floats(width=32), max_size=20), st.integers(1, 9), st.integers(1, 800))
+def test_statistics_match_numpy_however_the_bytes_are_cut(is_compiled, values, repeats, piece):
+    assert dump_statistics.compiled is not None
+    array = np.array(values, np.float32).repeat(repeats)
     finite = array[np.isfinite(array)].astype(np.float64)
-    result = measured(array, piece)
+    with pytest.MonkeyPatch.context() as patch:
+        if not is_compiled:
+            patch.setattr(dump_statistics, "compiled", None)
+        result = measured(array, piece)
     assert (result["nan_count"], result["inf_count"]) == (
         np.isnan(array).sum(),
         np.isinf(array).sum(),
@@ -120,6 +126,18 @@ def test_statistics_match_numpy_however_the_bytes_are_cut(values, piece):
         assert result["mean"] == pytest.approx(finite.mean(), abs=1e-6 * abs(finite).max())
     else:
         assert result["mean"] is None
+
+
+@pytest.mark.parametrize("odd", [-9, 9, 3e38, math.nan, math.inf, -math.inf])
+def test_one_odd_value_is_seen_at_any_place_in_a_tensor(odd):
+    for place in range(100):
+        array = np.ones(100, np.float32)
+        array[place] = odd
+        finite, result = array[np.isfinite(array)].astype(np.float64), measured(array)
+        assert (result["nan_count"], result["inf_count"]) == (math.isnan(odd), math.isinf(odd))
+        assert (result["min"], result["max"]) == (finite.min(), finite.max())
+        assert result["mean"] == pytest.approx(finite.mean())
+        assert result["norm"] == pytest.approx(math.hypot(*finite))
 
 
 @pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "bfloat16"])
