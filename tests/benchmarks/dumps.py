@@ -76,7 +76,7 @@ def figures():
         waits = [ours(one_at_a_time) for _ in range(5)]
         wait, saving = map(statistics.median, zip(*waits, strict=True))
         each, kept, reused = alternate(
-            7,
+            15,
             lambda: ours(back_to_back),
             save_many,
             lambda: statistics.median(save_once() for _ in range(COUNT)),

@@ -134,7 +134,7 @@ def figures():
                     )
                 for command in commands:
                     tenth, whole = alternate(
-                        3, *(functools.partial(timed, command, run) for run in runs)
+                        7, *(functools.partial(timed, command, run) for run in runs)
                     )
                     ours, peer, peak = (
                         f"{whole:.1f} s",

@@ -91,7 +91,7 @@ def figures():
     names = map(str, itertools.count())
     with scratch() as folder, Service(folder, cold=True) as service:
         ours, peer = alternate(
-            5,
+            9,
             lambda: through_the_service(service, next(names), 10_000_000),
             lambda: through_the_bare_loop(folder, 10_000_000),
         )

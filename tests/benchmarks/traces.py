@@ -55,7 +55,7 @@ def figures():
         shutil.copy(TRACE, folder / "peer")
         ten_times(folder / "ten.json.gz")
         ours, peer, ten = alternate(
-            5,
+            9,
             lambda: timed("ours", *COLLECTOR, "summary", TRACE),
             lambda: timed("peer", PEER_PYTHON, "-c", PEER, folder / "peer"),
             lambda: timed("ten", *COLLECTOR, "summary", folder / "ten.json.gz"),
