@@ -1,5 +1,6 @@
 """Sends a trace through the service's socket, so that the nodes treat it like a live job."""
 
+import functools
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from collector.capture.options import CaptureOptions
 from collector.client.process import identity
 from collector.client.transport.connection import Connection
+from collector.client.transport.sockets import dial
 from collector.errors import ServiceError
 from collector.importers.ascend.dump_files import dump_packets
 from collector.importers.trace import Trace, nearest
@@ -43,7 +45,7 @@ _WITH_LONG_TEXTS = ("fusions", "threads", "python_frames", "source_lines", "torc
 
 def send(trace: Trace, address: Address, *, run: str, capture: Mapping[str, Any]) -> None:
     """Returns once the trace is on disk. Raises ServiceError."""
-    with Connection(address) as connection:
+    with Connection(address, functools.partial(dial, is_in_a_job=False)) as connection:
         connection.send(
             Hello(
                 client=int.from_bytes(os.urandom(8)) >> 1,

@@ -263,14 +263,15 @@ class _Host:
         row = np.where(kind == len(activities) - 1, task, np.where(layer == NONE, span, NONE))
         label, site = (np.append(self._spans[name], NONE)[row] for name in ("label", "site"))
         label[kind == len(activities) - 1] = NONE
-        keys, which = np.unique((label + 1) << 32 | (site + 1) << 4 | kind, return_inverse=True)
+        key_of_each = (label + 1) << 32 | (site + 1) << 4 | kind
+        keys = np.unique(key_of_each)  # they are few, so this is sooner done than sorting all
         doings: dict[Doing, int] = {}
         found = (
             Doing(activities[key & 15], self._place((key >> 32) - 1, (key >> 4 & 2**28 - 1) - 1))
             for key in keys.tolist()
         )
         numbers = np.array([doings.setdefault(each, len(doings)) for each in found], np.int64)
-        return list(doings), numbers[which]
+        return list(doings), numbers[np.searchsorted(keys, key_of_each)]
 
     def _place(self, label: int, site: int) -> Place:
         name = None if label == NONE else self._loop.dataset.labels["name"][label].as_py()

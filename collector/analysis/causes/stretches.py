@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.analysis.data.columns import Mask
+from collector.analysis.data.columns import Mask, pick
 from collector.analysis.data.intervals import Times, Union
 from collector.vocabulary.kinds import NONE
 
@@ -34,7 +34,7 @@ class Stretches(NamedTuple):
         return self.low + self.lengths // 2
 
     def select(self, rows: NDArray[Any]) -> "Stretches":
-        return Stretches(self.low[rows], self.high[rows])
+        return Stretches(**pick(self._asdict(), rows))
 
     def row_at(self, times: Times) -> NDArray[np.int64]:
         """Which holds each time, or NONE."""

@@ -38,7 +38,7 @@ def only(chosen: Iterable[int]) -> Intervals:
 
 def pick(chunk: Columns, rows: NDArray[Any]) -> Columns:
     rows = np.flatnonzero(rows) if rows.dtype == bool else rows  # once, and not for each column
-    return {name: column[rows] for name, column in chunk.items()}
+    return {name: column.take(rows, axis=0) for name, column in chunk.items()}
 
 
 def grouped(chunk: Columns, *keys: str) -> Iterator[tuple[tuple[int, ...], Columns]]:

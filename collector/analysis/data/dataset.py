@@ -320,9 +320,13 @@ class Dataset:
     def _place(self, table: pa.Table, chunk: Columns, time: str) -> Mask:
         """Adds each row's client and rank, and moves its time to the epoch. Says if it is kept."""
         ids, ranks, offsets = self._client_columns
-        chunk["client"] = client = numbers(pc.index_in(table["client"], ids), len(ids))
-        chunk["rank"] = ranks[client]
-        keep: Mask = client < len(ids)
+        senders = numbers(table["client"])
+        # Most tables are of one client, which is then looked up once.
+        is_of_one = (senders == senders[:1]).all()
+        client = numbers(pc.index_in(table["client"][: 1 if is_of_one else None], ids), len(ids))
+        chunk["client"] = np.full(len(table), client)
+        chunk["rank"] = np.full(len(table), ranks[client])
+        keep: Mask = chunk["client"] < len(ids)
         if time in chunk:
             chunk[time] = chunk[time] + offsets[client]
             if self.selection.since_ns is not None:

@@ -16,16 +16,20 @@ GREETING_TIMEOUT_S = 10.0
 LOCAL_SEND_BYTES = 1 << 20
 
 
-def dial(address: Address) -> socket.socket:
-    """A blocking socket. Raises ServiceError, or InputError for a file of certificates."""
+def dial(address: Address, *, is_in_a_job: bool = True) -> socket.socket:
+    """A blocking socket. Raises ServiceError, or InputError for a file of certificates.
+
+    Only a job may close it behind our back. Guarding against that can take the kernel 20 ms.
+    """
+    guarded = _moved_up if is_in_a_job else lambda sock: sock
     try:
         with contextlib.ExitStack() as undo:
             if address.is_remote:
                 sock = socket.create_connection((address.place, address.port), CONNECT_TIMEOUT_S)
-                tune(sock := undo.enter_context(_moved_up(sock)))
+                tune(sock := undo.enter_context(guarded(sock)))
                 sock = _secured(sock, address) if address.scheme == "tls" else sock
             else:
-                sock = undo.enter_context(_moved_up(socket.socket(socket.AF_UNIX)))
+                sock = undo.enter_context(guarded(socket.socket(socket.AF_UNIX)))
                 _connect_locally(sock, address)
             sock.settimeout(None)
             undo.pop_all()
