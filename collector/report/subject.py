@@ -142,7 +142,7 @@ def _steps(dataset: Dataset) -> Columns:
         laps["before_ns"] = np.zeros_like(laps["step"])
     if (warming := dataset.once(answer).warm_up) is None:
         numbers, lengths = across_ranks(laps)
-        warming = numbers[: warm_up(numbers, lengths)].tolist()
+        warming = numbers[: warm_up(dataset, numbers, lengths)].tolist()
     laps["is_steady"] = ~np.isin(laps["step"], warming)
     laps = pick(laps, within(chosen, laps["step"]))
     return pick(laps, np.lexsort((laps["rank"], laps["step"])))

@@ -245,3 +245,16 @@ def test_pieces_of_steps_are_not_counted_in_a_steps_figures(tmp_path, a_minute_a
     count = len(cli_json("query", "SELECT step FROM step_breakdown WHERE step > 0", run))
     tflops = cli_json("why", run)["hardware"]["tflops"]
     assert tflops == pytest.approx(0.001 * count / (1.1 * count + 60))
+
+
+def test_diff_does_not_take_the_kept_slow_steps_for_a_slower_job(tmp_path, a_minute_apart):
+    base = play(tmp_path / "base", steps_in_minutes(400))
+    new = play(tmp_path / "new", steps_in_minutes(400, lambda step: 3 if step < 100 else 0.1))
+    found = cli_json("diff", base, new)
+    assert (found["step"]["verdict"], found["warm_up_steps"]) == ("same", [0, 0])
+    assert found["mean_steps_us"] == [1_100_000, 1_100_000]
+    assert "NEW is a flight recorder, so only its latest steps are compared." in found["notes"]
+    later = play(tmp_path / "later", steps_in_minutes(400, lambda step: 3 if step < 100 else 0.6))
+    assert cli_json("diff", new, later)["step"]["verdict"] == "slower"
+    chosen = cli_json("diff", new, new, "--steps", "1-99")["step"]
+    assert chosen["new_us"] == 4_000_000

@@ -14,7 +14,6 @@ from collector.analysis.causes.looks import Places, as_looks, places, samples
 from collector.analysis.causes.stretches import Stretches
 from collector.analysis.data.columns import Columns, Mask, grouped, pick
 from collector.analysis.data.dataset import Dataset
-from collector.analysis.data.kept_steps import is_earliest
 from collector.analysis.data.laps import laps_of
 from collector.analysis.data.processes import MAIN, processes
 from collector.analysis.data.recorded import Recorded, recorded, usual_lengths
@@ -61,10 +60,7 @@ class Loop:
     def is_steady(self) -> Mask:
         """For each lap, whether it is past the warm-up."""
         lengths = (self.laps.lengths - self.recording_ns).astype(float)
-        count = warm_up(self.steps, lengths)
-        if self.dataset.is_folded:  # after a gap, a step was kept for being slow
-            count = min(count, int(is_earliest(self.steps).sum()))
-        return np.arange(len(self.steps)) >= count
+        return np.arange(len(self.steps)) >= warm_up(self.dataset, self.steps, lengths)
 
     @property
     def sampled(self) -> Recorded | None:

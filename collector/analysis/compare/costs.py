@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from collector.analysis.compare.lines import LineCosts, line_costs
 from collector.analysis.data.columns import Mask
 from collector.analysis.data.dataset import Dataset
+from collector.analysis.data.kept_steps import is_latest
 from collector.analysis.data.recorded import recorded, with_operators
 from collector.analysis.data.sample import Sample, nearest_above, take_sample
 from collector.analysis.timing.steps import across_ranks, step_lengths, warm_up
@@ -49,7 +50,7 @@ class Costs:
 
 def costs_of_both(base: Dataset, new: Dataset) -> tuple[Costs, Costs]:
     """Like is held against like: steps with operators, or if both are sampled those without."""
-    steps = [across_ranks(each.once(step_lengths))[0] for each in (base, new)]
+    steps = [_compared_steps(each)[0] for each in (base, new)]
     by_unrecorded = not any(
         with_operators(each, own).all() for each, own in zip((base, new), steps, strict=True)
     )
@@ -58,13 +59,13 @@ def costs_of_both(base: Dataset, new: Dataset) -> tuple[Costs, Costs]:
 
 def costs(dataset: Dataset, *, by_unrecorded: bool = False) -> Costs:
     """The parts are of the steps that have operators. With `by_unrecorded` the lengths are not."""
-    found, lengths = across_ranks(dataset.once(step_lengths))
+    found, lengths = _compared_steps(dataset)
     if not len(found):
         return Costs(lengths, 0, {})
     is_recorded = with_operators(dataset, found)
     is_timed = ~is_recorded if by_unrecorded else is_recorded
-    skipped = warm_up(found[is_timed], lengths[is_timed])
-    steps = found[is_recorded][warm_up(found[is_recorded], lengths[is_recorded]) :]
+    skipped = warm_up(dataset, found[is_timed], lengths[is_timed])
+    steps = found[is_recorded][warm_up(dataset, found[is_recorded], lengths[is_recorded]) :]
     timed = Costs(lengths[is_timed][skipped:], skipped, {}, is_of_unrecorded=by_unrecorded)
     if len(steps) < LEAST_RECORDED and not is_recorded.all():
         return attrs.evolve(timed, has_parts=False)
@@ -72,8 +73,24 @@ def costs(dataset: Dataset, *, by_unrecorded: bool = False) -> Costs:
     return attrs.evolve(timed, parts=parts, lines=lines)
 
 
-def sampling_notes(base: Dataset, new: Dataset, both: tuple[Costs, Costs]) -> list[str]:
-    """How `--overhead` has narrowed the comparison."""
+def _compared_steps(dataset: Dataset) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """Their numbers and lengths. Of a flight recorder, only the latest are usual."""
+    found, lengths = across_ranks(dataset.once(step_lengths))
+    rows = is_latest(found) if dataset.counts_folded else slice(None)
+    return found[rows], lengths[rows]
+
+
+def narrowing_notes(base: Dataset, new: Dataset, both: tuple[Costs, Costs]) -> list[str]:
+    """How `--keep-last` and `--overhead` have narrowed the comparison."""
+    notes = [
+        f"{side} is a flight recorder, so only its latest steps are compared."
+        for side, dataset in (("BASE", base), ("NEW", new))
+        if dataset.counts_folded
+    ]
+    return notes + _sampling_notes(base, new, both)
+
+
+def _sampling_notes(base: Dataset, new: Dataset, both: tuple[Costs, Costs]) -> list[str]:
     if not (base.once(recorded) or new.once(recorded)):
         return []
     notes = [

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from collector.analysis.data.columns import Columns, joined, numbers, pick
 from collector.analysis.data.dataset import Dataset
+from collector.analysis.data.kept_steps import is_earliest
 from collector.analysis.tables.registry import ASSEMBLERS
 from collector.vocabulary.kinds import NONE
 
@@ -29,7 +30,7 @@ def across_ranks(steps: Columns) -> tuple[NDArray[np.int64], NDArray[np.float64]
     return found, np.bincount(which, steps["duration_ns"], len(found)) / count
 
 
-def warm_up(found: NDArray[np.int64], lengths: NDArray[np.float64]) -> int:
+def warm_up(dataset: Dataset, found: NDArray[np.int64], lengths: NDArray[np.float64]) -> int:
     """How many steps to leave out: a job's first, and then the leading ones that are slow."""
     if len(found) < 2:
         return 0
@@ -38,4 +39,6 @@ def warm_up(found: NDArray[np.int64], lengths: NDArray[np.float64]) -> int:
     count = int(found[0] == 0)
     while count < len(found) // 3 and lengths[count] > usual:
         count += 1
+    if dataset.is_folded:  # after a gap, a step was kept for being slow
+        return min(count, int(is_earliest(found).sum()))
     return count

@@ -93,7 +93,7 @@ def diff(
 def _timing(base: "Dataset", new: "Dataset", fail_above: float | None, output_format: str) -> int:
     import attrs
 
-    from collector.analysis.compare.costs import costs_of_both, sampling_notes
+    from collector.analysis.compare.costs import costs_of_both, narrowing_notes
     from collector.analysis.compare.peaks import compare_peaks, peak_lines
     from collector.analysis.compare.setup import SHAPES, not_compared, what_changed
     from collector.analysis.compare.timing import Change, compare_timing
@@ -104,7 +104,7 @@ def _timing(base: "Dataset", new: "Dataset", fail_above: float | None, output_fo
         is_same = not any(each.kind == SHAPES or each.name == "threads" for each in changed)
         both = costs_of_both(base, new)
         result = compare_timing(*both, is_same_work=is_same)
-        notes = sampling_notes(base, new, both)
+        notes = narrowing_notes(base, new, both)
         peaks = compare_peaks(base, new)
     if output_format == "text":
         width = screen_width(sys.stdout) or _WIDTH
