@@ -1,4 +1,5 @@
 import os
+import random
 import subprocess
 
 import numpy as np
@@ -151,6 +152,33 @@ def test_at_step_level_the_batch_and_the_random_state_are_saved():
     assert (found["step"], found["operator"]) == (1, "gradients")
     np.testing.assert_array_equal(saved["random.torch"], seen[1][0])
     np.testing.assert_array_equal(saved["batch.0.0"], seen[1][1])
+
+
+def test_the_saved_states_of_python_and_numpy_give_the_steps_numbers_again():
+    drawn = {}
+
+    def batch(data, step):
+        drawn[step] = random.random(), np.random.random()
+        return data + step
+
+    found = finding(train(sqrt_at_zero, batch=batch, find_nan=True, level="step")[1])
+    saved = collector.load_dump(found["path"])
+    python, numpy = random.Random(), np.random.RandomState()
+    python.setstate((3, tuple(saved["random.python"].tolist()), None))
+    numpy.set_state(("MT19937", saved["random.numpy"][:-1], int(saved["random.numpy"][-1])))
+    assert (python.random(), numpy.random()) == drawn[found["step"]]
+
+
+def test_a_job_that_gave_numpy_another_generator_is_searched_too():
+    usual = np.random.get_bit_generator()
+    np.random.set_bit_generator(np.random.PCG64(0))
+    try:
+        found = finding(train(sqrt_at_zero, find_nan=True, level="step")[1])
+    finally:
+        np.random.set_bit_generator(usual)
+    saved = collector.load_dump(found["path"])
+    assert "random.torch" in saved
+    assert "random.numpy" not in saved
 
 
 def test_statistics_alone_give_the_finding_and_a_plain_run_is_not_called_clean():

@@ -9,12 +9,13 @@ from collector.client.instrument import Instrument
 from collector.frameworks.pytorch.numerics.history import History
 from collector.frameworks.pytorch.numerics.models import Models, Named
 from collector.frameworks.pytorch.numerics.origins import Origin, likeliest
+from collector.frameworks.pytorch.numerics.replay import Replay
 from collector.frameworks.pytorch.numerics.reports import Reports
 from collector.frameworks.pytorch.numerics.source_location import Location
 from collector.frameworks.pytorch.numerics.suspects import Suspects
 from collector.frameworks.pytorch.numerics.tracer import Tracer
 from collector.frameworks.pytorch.numerics.values import Bad, Reader
-from collector.frameworks.pytorch.operators.calls import Call, Tensors
+from collector.frameworks.pytorch.operators.calls import Call
 from collector.vocabulary import nans
 
 _MASKING = "The loss was finite: masking a value does not keep it out of the backward pass."
@@ -29,7 +30,7 @@ class Blame:
         self, instrument: Instrument, reader: Reader, reports: Reports, models: Models
     ) -> None:
         self.is_over = False
-        self.evidence: Tensors = {}  # saved with any finding: the step's batch and random state
+        self.replay = Replay()
         self.tracer = Tracer(lambda: instrument.steps.current, reports.note)
         self.suspects = Suspects()
         self.history = History(instrument)
@@ -171,9 +172,11 @@ class Blame:
         self.is_over = True
         self.history.end_step()
         self.history.send()
-        self.reports.report(origin, self.evidence, weight_growth=self._weight_growth(), **reach)
+        evidence = self.replay.tensors()
+        self.reports.report(origin, evidence, weight_growth=self._weight_growth(), **reach)
         self.tracer.origins.forget()
-        self.evidence, origin.tensors = {}, {}
+        self.replay.forget()
+        origin.tensors = {}
 
 
 def _reach_in_words(sink: str, origin: Origin, name: str, count: int) -> str:

@@ -6,7 +6,6 @@ from typing import Any, Protocol
 import torch
 
 from collector.client.instrument import Instrument
-from collector.frameworks.pytorch.numerics import replay
 from collector.frameworks.pytorch.numerics.dumper import Dumper
 from collector.frameworks.pytorch.numerics.nan_search import NanSearch
 from collector.frameworks.pytorch.numerics.origins import Origin, likeliest
@@ -141,5 +140,5 @@ class ModuleChecks:
 
     def _keep_batch(self, batch: Tensors) -> None:
         if self._instrument.steps.current == NONE:
-            self._search.blame.evidence.clear()
-        replay.add_batch(self._search.blame.evidence, batch)
+            self._search.blame.replay.forget()
+        self._search.blame.replay.add_batch(batch)

@@ -1,8 +1,8 @@
 """What it takes to run a step again: its batches, and the random state at its start."""
 
-import array
 import random
 import sys
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,20 +13,42 @@ from collector.frameworks.pytorch.operators.calls import Tensors, copies
 MAX_TENSORS = 256
 
 
-def random_state() -> Tensors:
-    state = {
-        "random.torch": torch.get_rng_state(),
-        "random.python": np.frombuffer(array.array("I", random.getstate()[1]), np.uint32),
-    }
-    if (found := accelerator_in_use()) is not None and hasattr(found.module, "get_rng_state"):
-        state[f"random.{found.name}"] = found.module.get_rng_state()
-    if "numpy.random" in sys.modules:
-        _, keys, position, *_ = np.random.get_state()
-        state["random.numpy"] = np.append(keys, position).astype(np.uint32)
-    return state
+class Replay:
+    """One step's batches and random state, which are saved with any finding.
 
+    Nearly every step has no finding, so states stay as their generators gave them until one does.
+    """
 
-def add_batch(evidence: Tensors, batch: Tensors) -> None:
-    if batch and len(evidence) + len(batch) <= MAX_TENSORS:
-        number = len({key.split(".")[1] for key in evidence if key.startswith("batch.")})
-        evidence |= {f"batch.{number}.{key}": each for key, each in copies(batch).items()}
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._tensors: Tensors = {}
+        self._batches = 0
+        self._python_state: Any = None
+        self._numpy_state: Any = None
+
+    def begin_step(self) -> None:
+        self.forget()
+        self._tensors["random.torch"] = torch.get_rng_state()
+        if (found := accelerator_in_use()) is not None and hasattr(found.module, "get_rng_state"):
+            self._tensors[f"random.{found.name}"] = found.module.get_rng_state()
+        self._python_state = random.getstate()
+        if "numpy.random" in sys.modules:
+            self._numpy_state = np.random.get_state(legacy=False)
+
+    def add_batch(self, batch: Tensors) -> None:
+        if batch and len(self._tensors) + len(batch) <= MAX_TENSORS:
+            for key, copy in copies(batch).items():
+                self._tensors[f"batch.{self._batches}.{key}"] = copy
+            self._batches += 1
+
+    def tensors(self) -> Tensors:
+        states = {}
+        if self._python_state is not None:
+            states["random.python"] = np.array(self._python_state[1], np.uint32)
+        # A job may have given numpy another generator, whose state is no list of words.
+        if self._numpy_state is not None and self._numpy_state["bit_generator"] == "MT19937":
+            words = self._numpy_state["state"]
+            states["random.numpy"] = np.append(words["key"], words["pos"]).astype(np.uint32)
+        return states | self._tensors

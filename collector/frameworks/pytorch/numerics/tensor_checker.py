@@ -10,7 +10,6 @@ import torch
 from collector.client.instrument import Instrument
 from collector.frameworks.pytorch.device import graphs
 from collector.frameworks.pytorch.hooks import Exits, safely
-from collector.frameworks.pytorch.numerics import replay
 from collector.frameworks.pytorch.numerics.blame import Blame
 from collector.frameworks.pytorch.numerics.dumper import Dumper
 from collector.frameworks.pytorch.numerics.models import Models
@@ -270,7 +269,7 @@ class TensorChecker:
         self._search.begin_step()
         if self.searches and self._level != "op":
             with self._unseen():
-                self._blame.evidence = replay.random_state()
+                self._blame.replay.begin_step()
 
     def backward(self, exits: Exits, roots: Any) -> None:
         """The outermost pass."""
