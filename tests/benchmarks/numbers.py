@@ -27,6 +27,14 @@ def step_times(folder, trial):
     return times
 
 
+def against(name, times, peer, peer_times, **targets):
+    """Only the jobs of one set took turns, so each set gives a ratio of its own."""
+    ratios = [ours / theirs for ours, theirs in zip(times, peer_times, strict=True)]
+    mine = f"{statistics.fmean(times):.1f} ms"
+    other = f"{peer} {statistics.fmean(peer_times):.1f} ms; {min(ratios):.2f} to {max(ratios):.2f}"
+    return Figure(name, mine, other, statistics.fmean(ratios), "x", **targets)
+
+
 def figures():
     with scratch() as folder, Service(folder, cold=True) as service:
         tensor = np.arange(1 << 29, dtype=np.int32)
@@ -42,9 +50,8 @@ def figures():
         return
     with scratch() as folder:
         os.environ["XDG_RUNTIME_DIR"] = str(folder)
-        trials = [step_times(folder, trial) for trial in range(3)]
-    bare, peer, ours, cheap = map(statistics.median, zip(*trials, strict=True))
-    mine, against = f"{ours:.1f} ms", f"bare job {bare:.1f} ms"
-    yield Figure("--find-nan", mine, against, ours / bare, "x", at_most=2.8, aim=1.4)
-    yield Figure("--find-nan", mine, f"detect_anomaly {peer:.1f} ms", ours / peer, "x", at_most=1)
-    yield Figure("--find-nan --level step", f"{cheap:.1f} ms", against, cheap / bare, "x", 1.3)
+        trials = [step_times(folder, trial) for trial in range(7)]
+    bare, peer, ours, cheap = zip(*trials, strict=True)
+    yield against("--find-nan", ours, "bare job", bare, at_most=2.8, aim=1.4)
+    yield against("--find-nan", ours, "detect_anomaly", peer, at_most=1)
+    yield against("--find-nan --level step", cheap, "bare job", bare, at_most=1.3)
