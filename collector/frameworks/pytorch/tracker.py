@@ -70,7 +70,7 @@ class Tracker:
         self.windows = DeviceWindows(instrument, observer)
         self._marks: collections.deque[tuple[int, int, str]] = collections.deque()
         self._marks_lock = threading.Lock()
-        self.interludes = Interludes(instrument, self.steps.cycle, self.windows.pass_over)
+        self.interludes = Interludes(instrument, self.steps.cycle, self._switch_step)
         self.queues = LoaderQueues()
         self._compiles = Compiles(instrument)
         self._compiler_depth: ctypes.c_int32 | None = None  # of the thread that compiles
@@ -177,6 +177,11 @@ class Tracker:
     def _end_capture(self, graph: object) -> None:
         graphs.end_capture(graph)
         self.observer.update()
+
+    def _switch_step(self) -> None:
+        """It is put off for an evaluation or a save, or resumed after one."""
+        self.windows.pass_over()
+        safely(self.checker.resume_step)
 
     def batch(self, exits: Exits, iterator: object) -> None:
         self.interludes.before_fetch(getattr(iterator, "_dataset", None))

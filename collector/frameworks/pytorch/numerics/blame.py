@@ -17,6 +17,7 @@ from collector.frameworks.pytorch.numerics.tracer import Tracer
 from collector.frameworks.pytorch.numerics.values import Bad, Reader
 from collector.frameworks.pytorch.operators.calls import Call
 from collector.vocabulary import nans
+from collector.vocabulary.kinds import NONE
 
 _MASKING = "The loss was finite: masking a value does not keep it out of the backward pass."
 
@@ -50,6 +51,10 @@ class Blame:
     @property
     def sees_operators(self) -> bool:
         return self.level == "op"
+
+    @property
+    def is_in_a_step(self) -> bool:
+        return self._instrument.steps.current != NONE
 
     def note_first_weights(self, model: Any) -> None:
         self._first_norms = self._weight_norms(model) | self._first_norms
@@ -172,11 +177,10 @@ class Blame:
         self.is_over = True
         self.history.end_step()
         self.history.send()
-        evidence = self.replay.tensors()
+        evidence = self.replay.tensors(is_in_a_step=self.is_in_a_step)
         self.reports.report(origin, evidence, weight_growth=self._weight_growth(), **reach)
         self.tracer.origins.forget()
-        self.replay.forget()
-        origin.tensors = {}
+        self.replay, origin.tensors = Replay(), {}
 
 
 def _reach_in_words(sink: str, origin: Origin, name: str, count: int) -> str:

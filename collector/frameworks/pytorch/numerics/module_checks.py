@@ -12,7 +12,6 @@ from collector.frameworks.pytorch.numerics.origins import Origin, likeliest
 from collector.frameworks.pytorch.numerics.source_location import Location
 from collector.frameworks.pytorch.operators.calls import Call, Tensors, copies, tensors_in
 from collector.vocabulary import nans
-from collector.vocabulary.kinds import NONE
 
 Ends = list[Callable[[Any], object]]  # what to call with the module's result, the last first
 
@@ -45,7 +44,6 @@ class ModuleChecks:
             search.blame.reports,
             search.blame.models,
         )
-        self._has_loader = False
 
     def enter_outermost(self, module: Any, location: Location, arguments: Any) -> Ends:
         path, is_new = location.module, self._models.meet(module)
@@ -57,8 +55,9 @@ class ModuleChecks:
             self._dumper.dump_batch(path, batch)
         if not self._modes.searches:
             return []
-        if self._instrument.options.level != "op" and not self._has_loader:
-            self._keep_batch(batch)
+        if not (blame := self._search.blame).sees_operators:
+            is_model = not self._models.is_bare(module)
+            blame.replay.batches.give(batch, is_in_a_step=blame.is_in_a_step, is_model=is_model)
         if isinstance(module, torch.nn.modules.loss._Loss):
             return [lambda result: self._leave_loss(given, result, location)]
         if self._models.is_bare(module):  # a metric or a transform is no model
@@ -132,13 +131,7 @@ class ModuleChecks:
         return self._reader.values_in(arguments[:-1]) | self._reader.values_in(arguments[-1])
 
     def take_batch(self, batch: Any) -> None:
-        """From a DataLoader. It is then what is saved with a finding, and not a model's input."""
+        """From a DataLoader."""
         self._search.take_batch(batch)
-        if self._instrument.options.level != "op":
-            self._has_loader = True
-            self._keep_batch(tensors_in(batch))
-
-    def _keep_batch(self, batch: Tensors) -> None:
-        if self._instrument.steps.current == NONE:
-            self._search.blame.replay.forget()
-        self._search.blame.replay.add_batch(batch)
+        if not (blame := self._search.blame).sees_operators:
+            blame.replay.batches.fetch(tensors_in(batch), is_in_a_step=blame.is_in_a_step)

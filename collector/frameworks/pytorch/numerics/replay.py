@@ -8,9 +8,8 @@ import numpy as np
 import torch
 
 from collector.frameworks.pytorch.device.accelerator import accelerator_in_use
-from collector.frameworks.pytorch.operators.calls import Tensors, copies
-
-MAX_TENSORS = 256
+from collector.frameworks.pytorch.numerics.step_batches import StepBatches
+from collector.frameworks.pytorch.operators.calls import Tensors
 
 
 class Replay:
@@ -20,35 +19,37 @@ class Replay:
     """
 
     def __init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
-        self._tensors: Tensors = {}
-        self._batches = 0
+        self.batches = StepBatches()
+        self._torch_states: Tensors = {}
         self._python_state: Any = None
         self._numpy_state: Any = None
 
     def begin_step(self) -> None:
-        self.forget()
-        self._tensors["random.torch"] = torch.get_rng_state()
+        self.batches.begin_step()
+        self._take_random_state()
+
+    def resume_step(self) -> None:
+        """A step that an evaluation has put off starts only now."""
+        self.batches.forget_used()
+        self._take_random_state()
+
+    def _take_random_state(self) -> None:
+        self._torch_states = {"random.torch": torch.get_rng_state()}
         if (found := accelerator_in_use()) is not None and hasattr(found.module, "get_rng_state"):
-            self._tensors[f"random.{found.name}"] = found.module.get_rng_state()
+            self._torch_states[f"random.{found.name}"] = found.module.get_rng_state()
         self._python_state = random.getstate()
         if "numpy.random" in sys.modules:
             self._numpy_state = np.random.get_state(legacy=False)
 
-    def add_batch(self, batch: Tensors) -> None:
-        if batch and len(self._tensors) + len(batch) <= MAX_TENSORS:
-            for key, copy in copies(batch).items():
-                self._tensors[f"batch.{self._batches}.{key}"] = copy
-            self._batches += 1
+    def tensors(self, *, is_in_a_step: bool) -> Tensors:
+        return (self._random_state() if is_in_a_step else {}) | self.batches.tensors()
 
-    def tensors(self) -> Tensors:
-        states = {}
+    def _random_state(self) -> Tensors:
+        states = dict(self._torch_states)
         if self._python_state is not None:
             states["random.python"] = np.array(self._python_state[1], np.uint32)
         # A job may have given numpy another generator, whose state is no list of words.
         if self._numpy_state is not None and self._numpy_state["bit_generator"] == "MT19937":
             words = self._numpy_state["state"]
             states["random.numpy"] = np.append(words["key"], words["pos"]).astype(np.uint32)
-        return states | self._tensors
+        return states

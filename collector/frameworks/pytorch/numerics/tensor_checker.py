@@ -271,6 +271,12 @@ class TensorChecker:
             with self._unseen():
                 self._blame.replay.begin_step()
 
+    def resume_step(self) -> None:
+        """After an evaluation or a save."""
+        if self.is_on and self.searches and self._level != "op":
+            with self._unseen():
+                self._blame.replay.resume_step()
+
     def backward(self, exits: Exits, roots: Any) -> None:
         """The outermost pass."""
         location = self.locations.here()

@@ -1,5 +1,6 @@
 """One call of an operator, a module or a compiled graph, with its tensors."""
 
+import collections
 from typing import Any, Protocol
 
 import attrs
@@ -70,6 +71,8 @@ def tensors_in(value: Any, key: str = "", depth: int = 0) -> Tensors:
     """The plain tensors in nested lists, tuples and dictionaries. A lone one has the key 0."""
     if is_plain(value):
         return {key or "0": value}
+    if isinstance(value, collections.UserDict):  # as a tokenizer's batch is
+        value = value.data
     if depth > 4 or not isinstance(value, list | tuple | dict):
         return {}
     found: Tensors = {}
