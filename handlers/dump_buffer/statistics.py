@@ -44,10 +44,11 @@ _WIDENERS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
 
 
 def _moments(block: NDArray[Any]) -> tuple[float, float, float, float] | None:
-    """The least value, the greatest, the sum and the norm. None unless all values are finite."""
+    """The least value, the greatest, the mean and the norm. None unless all values are finite."""
     if compiled is not None and block.dtype == np.float32:
         low, high, total, squares = compiled.moments(block)
-        return (low, high, total, math.sqrt(squares)) if math.isfinite(squares) else None
+        mean = total / len(block)
+        return (low, high, mean, math.sqrt(squares)) if math.isfinite(squares) else None
     low, high = float(np.minimum.reduce(block)), float(np.maximum.reduce(block))
     if not (math.isfinite(low) and math.isfinite(high)):
         return None
@@ -60,7 +61,7 @@ def _moments(block: NDArray[Any]) -> tuple[float, float, float, float] | None:
     rows = block.reshape(-1, 1024) if len(block) % 1024 == 0 else block.astype(np.float64)[None]
     squares = np.add.reduce(rows[:, None, :] @ rows[:, :, None], None, np.float64)
     total = np.add.reduce(np.einsum("ij->i", rows), None, np.float64)
-    return low, high, scale * float(total), scale * math.sqrt(squares)
+    return low, high, scale * (float(total) / len(block)), scale * math.sqrt(squares)
 
 
 class Statistics:
@@ -77,7 +78,7 @@ class Statistics:
         self._checksum = xxhash.xxh3_64()
         self._rest = b""
         self._count = self._nans = self._infs = 0
-        self._min, self._max, self._sum, self._norm = math.inf, -math.inf, 0.0, 0.0
+        self._min, self._max, self._mean, self._norm = math.inf, -math.inf, 0.0, 0.0
 
     def update(self, data: memoryview) -> None:
         size = self._dtype.itemsize
@@ -102,10 +103,11 @@ class Statistics:
             if len(finite):
                 self._add(finite)
             return
-        low, high, total, norm = moments
+        low, high, mean, norm = moments
         self._count += len(block)
         self._min, self._max = min(self._min, low), max(self._max, high)
-        self._sum += total
+        share = len(block) / self._count  # a sum may overflow where a mean does not
+        self._mean = self._mean * (1 - share) + mean * share
         self._norm = math.hypot(self._norm, norm)
 
     def result(self) -> dict[str, Any]:
@@ -113,7 +115,7 @@ class Statistics:
         return {
             "min": self._min if finite else None,
             "max": self._max if finite else None,
-            "mean": self._sum / self._count if finite else None,
+            "mean": self._mean if finite else None,
             "norm": self._norm if finite else None,
             "nan_count": self._nans,
             "inf_count": self._infs,

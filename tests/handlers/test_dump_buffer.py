@@ -140,6 +140,12 @@ def test_one_odd_value_is_seen_at_any_place_in_a_tensor(odd):
         assert result["norm"] == pytest.approx(math.hypot(*finite))
 
 
+@pytest.mark.parametrize("piece", [8, 1 << 20])
+def test_a_mean_is_right_where_the_sum_overflows(piece):
+    result = measured(np.array([1.5e308, 1.5e308, 1.5e308, -0.5e308]), piece)
+    assert result["mean"] == pytest.approx(1e308)
+
+
 @pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "bfloat16"])
 def test_narrow_floats_are_decoded_as_ml_dtypes_does(name):
     dtype = np.dtype(getattr(ml_dtypes, name))
