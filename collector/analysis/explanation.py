@@ -62,19 +62,20 @@ def _time_sentences(dataset: Dataset) -> Iterator[str]:
     times = dataset.once(phase_times)
     spent, has_steps = phase_shares(times), any(each.steps for each in times)
     is_narrowed = attrs.evolve(dataset.selection, ranks=None) != Selection()
-    if spent:
-        shares = (
-            f"{name} {ns / sum(spent.values()):.0%}"
-            for name, ns in spent.items()
-            if ns >= sum(spent.values()) / 200
-        )
+    has_kept_steps = has_steps and dataset.counts_folded
+    usual = phase_shares([each.of_latest_steps() for each in times]) if has_kept_steps else spent
+    if whole := sum(usual.values()):
+        shares = (f"{name} {ns / whole:.0%}" for name, ns in usual.items() if ns >= whole / 200)
         when = "Over the whole loop" if has_steps else "In all"
+        if dataset.counts_folded:
+            when = "In the latest steps" if has_steps else "In what was kept"
         when = "In what was chosen" if is_narrowed else when
         yield f"{when}, the host's time goes to: {', '.join(shares)}."
     lines = leading_lines(dataset.once(line_times), spent, has_steps)
     for row in [row for row in lines.to_pylist() if not row["Line"].startswith(NO_LINE)][:1]:
         text = f": {row['Text']}" if row["Text"] not in (None, "", f"({FIRST_LINE})") else "."
         of = "" if has_steps or is_narrowed or dataset.is_imported else " of all but imports"
+        of = " of what was kept, slow steps included" if has_kept_steps else of
         start = f"The dearest line has {row['Share(%)']:.0f}%{of} (mostly {row['Mostly']})"
         yield f"{start}, at {row['Line']}{text}"
     if operators := pooled.operators(dataset, 3).to_pylist():

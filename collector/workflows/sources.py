@@ -115,4 +115,7 @@ def _extent(dataset: "Dataset") -> str:
         f"{n}s {min(seen[n])}-{max(seen[n])}" if seen[n] else f"no {n}s" for n in ("step", "rank")
     )
     length = duration(max(seen["start_ns"]) - min(seen["start_ns"]))
+    if whole.is_folded:
+        left = f"What is left lies among {steps} and {ranks}."
+        return f"--keep-last has folded the older spans. {left}"
     return f"The run has {steps} and {ranks}, and lasts {length}."

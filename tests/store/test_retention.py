@@ -235,6 +235,14 @@ def test_steps_that_are_kept_for_being_slow_are_not_taken_for_usual(tmp_path, a_
     found = cli_json("why", run)
     assert "data" not in {each["kind"] for each in found["findings"]}
     assert "to 399, the latest." in found["scope"]
+    said = " ".join(cli("why", run).stdout.split())
+    assert "In the latest steps, the host's time goes to: other 91%, data 9%." in said
+
+
+def test_a_folded_step_is_not_said_to_lie_outside_the_run(tmp_path, a_minute_apart):
+    run = play(tmp_path / "run", steps_in_minutes(400))
+    said = " ".join(cli("why", run, "--steps", 200).stderr.split())
+    assert "--keep-last has folded the older spans. What is left lies among steps" in said
 
 
 def test_pieces_of_steps_are_not_counted_in_a_steps_figures(tmp_path, a_minute_apart):

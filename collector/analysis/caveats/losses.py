@@ -85,7 +85,7 @@ def _folding(dataset: Dataset) -> Iterator[str]:
         yield (
             f"--keep-last has folded {spans:,} older spans{removed}. "
             "Those spans count only in the statistics by name, and only for the whole run. "
-            "It keeps slow steps besides the latest, so means of the rest may be too high."
+            "It keeps slow steps besides the latest, which weigh too much in means and shares."
         )
     if cut := slowest_cut_step(dataset):
         yield (

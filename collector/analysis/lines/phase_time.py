@@ -8,6 +8,7 @@ import numpy as np
 from collector.analysis.data.columns import Columns, grouped
 from collector.analysis.data.dataset import Dataset
 from collector.analysis.data.intervals import Times, Union
+from collector.analysis.data.kept_steps import is_latest
 from collector.analysis.data.labels import Labels
 from collector.analysis.data.laps import laps_of
 from collector.analysis.data.outline import outline
@@ -28,6 +29,13 @@ class PhaseTime(NamedTuple):
     spent_ns: dict[str, int]
     step_numbers: Times
     by_step_ns: dict[str, Times]  # for each of those. They add up to its lap
+
+    def of_latest_steps(self) -> "PhaseTime":
+        """Without the earlier steps that a flight recorder has kept for being slow."""
+        rows = is_latest(self.step_numbers)
+        by_step = {name: ns[rows] for name, ns in self.by_step_ns.items()}
+        spent = {name: int(ns.sum()) for name, ns in by_step.items()}
+        return PhaseTime(self.rank, int(rows.sum()), spent, self.step_numbers[rows], by_step)
 
 
 def phase_times(dataset: Dataset) -> list[PhaseTime]:
