@@ -57,7 +57,9 @@ class RecentWork:
         return self.step if 0 <= self.step == self._finished_step and not is_in_one else None
 
     def note_steps(self, spans: Spans) -> None:
-        if len(spans) and (step := int(spans.column("step").max())) >= 0:
+        """A garbage collection comes at any moment, so it does not show that a step has begun."""
+        steps = spans.column("step")[self._is_work[spans.label]]
+        if (step := int(steps.max(initial=-1))) >= 0:
             self.has_steps, self.step = True, max(self.step, step)
 
     def add_memory(self, rows: Rows) -> None:

@@ -103,6 +103,21 @@ def test_a_stuck_stepping_thread_is_reported_while_a_side_thread_works():
         assert "Other threads go on" in report["note"]
 
 
+def test_a_garbage_collection_does_not_move_a_hang_into_the_next_step():
+    code = """
+        import gc, threading, torch
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(3):
+            model(torch.ones(2)).backward()
+            optimizer.step()
+        gc.collect()
+        threading.Event().wait()
+    """
+    with first_hang(code) as report:
+        assert report["after_step"] == 2
+
+
 def test_an_exception_is_not_taken_for_an_earlier_one_with_its_id():
     job = script("""
         import collector
