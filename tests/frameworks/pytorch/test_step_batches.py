@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import itertools
 
 import numpy as np
@@ -80,6 +81,18 @@ def test_accumulated_batches_are_saved_up_to_the_bad_one(read, is_marked):
 
 def test_a_tokenizers_kind_of_batch_is_saved():
     saved, _ = saved_of(reading_ahead(loader_of(range(6), collections.UserDict)), 2)
+    assert numbers_in(saved) == [2]
+
+
+@dataclasses.dataclass
+class Batch:
+    values: torch.Tensor
+    mask: torch.Tensor
+
+
+def test_a_batch_that_is_a_dataclass_is_saved():
+    loader = loader_of(range(6), lambda fields: Batch(**fields))
+    saved, _ = saved_of(map(vars, reading_ahead(loader)), 2)
     assert numbers_in(saved) == [2]
 
 

@@ -1,16 +1,14 @@
 """Finds the values behind the job's tensors, and says which are not finite."""
 
 import collections
-import dataclasses
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from collector.frameworks.pytorch.operators.calls import Tensors, is_plain
+from collector.frameworks.pytorch.operators.calls import Tensors, all_tensors_in, is_plain
 
-MAX_DEPTH = 4  # of lists and dictionaries
 _SPARSE = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
@@ -101,15 +99,10 @@ class Reader:
             self._skip(f"tensors of the class {type(tensor).__name__}")
         return None
 
-    def values_in(self, value: Any, key: str = "", depth: int = 0) -> Tensors:
-        """The `local` parts of the tensors in nested containers. A lone one has the key 0."""
-        if isinstance(value, torch.Tensor):
-            tensor = self.local(value)
-            return {} if tensor is None else {key or "0": tensor}
-        found: Tensors = {}
-        for place, each in _items(value) if depth <= MAX_DEPTH else ():
-            found |= self.values_in(each, f"{key}.{place}" if key else str(place), depth + 1)
-        return found
+    def values_in(self, value: Any, key: str = "") -> Tensors:
+        """The `local` parts of `all_tensors_in`."""
+        parts = ((place, self.local(each)) for place, each in all_tensors_in(value, key).items())
+        return {place: part for place, part in parts if part is not None}
 
     def norms(self, tensors: Sequence[Any]) -> list[float]:
         """Of each one's `local` part, or 0. Where a norm is finite, so are all its values."""
@@ -131,16 +124,3 @@ class Reader:
     def bad_values(self, tensors: Tensors) -> list[tuple[str, Any, Bad]]:
         keys, listed = list(tensors), list(tensors.values())
         return [(keys[at], listed[at], bad) for at, bad in self.bad_among(listed)]
-
-
-def _items(value: Any) -> Iterable[tuple[Any, Any]]:
-    """It runs none of the job's code, which a mapping of its own class could have."""
-    if isinstance(value, list | tuple):
-        return enumerate(value)
-    if isinstance(value, collections.UserDict):
-        return value.data.items()
-    if isinstance(value, dict):
-        return value.items()
-    if dataclasses.is_dataclass(type(value)):
-        return getattr(value, "__dict__", {}).items()
-    return ()

@@ -1,6 +1,8 @@
 """One call of an operator, a module or a compiled graph, with its tensors."""
 
 import collections
+import dataclasses
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 import attrs
@@ -10,6 +12,7 @@ import torch
 DUMPS, NOT_FINITE, COLLECTIVES, VIEWS = 1, 2, 4, 8
 ANY_FLOATS = 16  # with NOT_FINITE: finite calls too, to learn that there is something to check
 MAX_TENSORS = 2000  # of one side of a call; a dump holds 4,096
+MAX_DEPTH = 4  # of nested containers
 
 Tensors = dict[str, Any]
 
@@ -67,18 +70,32 @@ def is_plain(value: object) -> bool:
     )
 
 
-def tensors_in(value: Any, key: str = "", depth: int = 0) -> Tensors:
-    """The plain tensors in nested lists, tuples and dictionaries. A lone one has the key 0."""
-    if is_plain(value):
+def tensors_in(value: Any, key: str = "") -> Tensors:
+    """The plain ones of `all_tensors_in`."""
+    return {place: each for place, each in all_tensors_in(value, key).items() if is_plain(each)}
+
+
+def all_tensors_in(value: Any, key: str = "", depth: int = 0) -> Tensors:
+    """The tensors in nested lists, tuples, dictionaries and dataclasses. A lone one's key is 0."""
+    if isinstance(value, torch.Tensor):
         return {key or "0": value}
-    if isinstance(value, collections.UserDict):  # as a tokenizer's batch is
-        value = value.data
-    if depth > 4 or not isinstance(value, list | tuple | dict):
-        return {}
     found: Tensors = {}
-    for place, each in value.items() if isinstance(value, dict) else enumerate(value):
-        found |= tensors_in(each, f"{key}.{place}" if key else str(place), depth + 1)
+    for place, each in _items(value) if depth <= MAX_DEPTH else ():
+        found |= all_tensors_in(each, f"{key}.{place}" if key else str(place), depth + 1)
     return found
+
+
+def _items(value: Any) -> Iterable[tuple[Any, Any]]:
+    """It runs none of the job's code, which a mapping of its own class could have."""
+    if isinstance(value, list | tuple):
+        return enumerate(value)
+    if isinstance(value, collections.UserDict):  # as a tokenizer's batch is
+        return value.data.items()
+    if isinstance(value, dict):
+        return value.items()
+    if dataclasses.is_dataclass(type(value)):
+        return getattr(value, "__dict__", {}).items()
+    return ()
 
 
 def copies(tensors: Tensors) -> Tensors:
