@@ -70,7 +70,12 @@ class Tracker:
         self.windows = DeviceWindows(instrument, observer)
         self._marks: collections.deque[tuple[int, int, str]] = collections.deque()
         self._marks_lock = threading.Lock()
-        self.interludes = Interludes(instrument, self.steps.cycle, self._switch_step)
+        self.interludes = Interludes(
+            instrument,
+            self.steps.cycle,
+            on_put_off=self.windows.pass_over,
+            on_resume=self._resume_step,
+        )
         self.queues = LoaderQueues()
         self._compiles = Compiles(instrument)
         self._compiler_depth: ctypes.c_int32 | None = None  # of the thread that compiles
@@ -178,8 +183,8 @@ class Tracker:
         graphs.end_capture(graph)
         self.observer.update()
 
-    def _switch_step(self) -> None:
-        """It is put off for an evaluation or a save, or resumed after one."""
+    def _resume_step(self) -> None:
+        """After an evaluation or a save."""
         self.windows.pass_over()
         safely(self.checker.resume_step)
 

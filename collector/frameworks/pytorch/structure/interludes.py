@@ -24,12 +24,20 @@ PIECE_NS = 1_000_000_000  # a long evaluation is sent in pieces, so that a kill 
 
 
 class Interludes:
-    """Follows the thread that trains. `on_switch` is called as a step is put off or resumed."""
+    """Follows the thread that trains, and tells as a step is put off and as it is resumed."""
 
-    def __init__(self, instrument: Instrument, cycle: Cycle, on_switch: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        instrument: Instrument,
+        cycle: Cycle,
+        *,
+        on_put_off: Callable[[], None],
+        on_resume: Callable[[], None],
+    ) -> None:
         self._instrument = instrument
         self._cycle = cycle
-        self._on_switch = on_switch
+        self._on_put_off = on_put_off
+        self._on_resume = on_resume
         self._thread = threading.main_thread().ident
         self._has_worked = False  # in this step
         self._is_put_off = False
@@ -162,7 +170,7 @@ class Interludes:
     def _put_off(self) -> None:
         self._native_thread = threading.get_native_id()
         if not (self._has_worked or self._is_put_off or self._instrument.steps.are_marked):
-            self._on_switch()
+            self._on_put_off()
             self._is_put_off = True
             self._instrument.steps.found.put_off()
 
@@ -170,7 +178,7 @@ class Interludes:
         if self._is_put_off:
             self._instrument.steps.found.resume(began_ns)
             self._is_put_off = False
-            self._on_switch()
+            self._on_resume()
 
     def _send(self, name: str, start_ns: int, end_ns: int) -> None:
         """Afterwards, as its end is known only later. So it is no span's parent."""
