@@ -61,29 +61,44 @@ def explain(dataset: Dataset) -> Explanation:
 def _time_sentences(dataset: Dataset) -> Iterator[str]:
     times = dataset.once(phase_times)
     spent, has_steps = phase_shares(times), any(each.steps for each in times)
-    is_narrowed = attrs.evolve(dataset.selection, ranks=None) != Selection()
     has_kept_steps = has_steps and dataset.counts_folded
     usual = phase_shares([each.of_latest_steps() for each in times]) if has_kept_steps else spent
     if whole := sum(usual.values()):
         shares = (f"{name} {ns / whole:.0%}" for name, ns in usual.items() if ns >= whole / 200)
-        when = "Over the whole loop" if has_steps else "In all"
-        if dataset.counts_folded:
-            when = "In the latest steps" if has_steps else "In what was kept"
-        when = "In what was chosen" if is_narrowed else when
+        when = _time_of_phases(dataset, has_steps)
         yield f"{when}, the host's time goes to: {', '.join(shares)}."
     lines = leading_lines(dataset.once(line_times), spent, has_steps)
     for row in [row for row in lines.to_pylist() if not row["Line"].startswith(NO_LINE)][:1]:
         text = f": {row['Text']}" if row["Text"] not in (None, "", f"({FIRST_LINE})") else "."
-        of = "" if has_steps or is_narrowed or dataset.is_imported else " of all but imports"
-        of = " of what was kept, slow steps included" if has_kept_steps else of
+        of = _time_of_lines(dataset, has_steps)
         start = f"The dearest line has {row['Share(%)']:.0f}%{of} (mostly {row['Mostly']})"
         yield f"{start}, at {row['Line']}{text}"
     if operators := pooled.operators(dataset, 3).to_pylist():
         whose = "the recorded operators'" if dataset.once(recorded) else "operators'"
         whose = "the device's" if dataset.has_device_tasks else whose
         shares = (f"{shortened(row['Operator'], 60)} {row['Share(%)']:.0f}%" for row in operators)
-        set_up = "" if is_narrowed else ", set-up included"
+        set_up = "" if _is_narrowed(dataset) else ", set-up included"
         yield f"Of {whose} time{set_up}: {', '.join(shares)}."
+
+
+def _is_narrowed(dataset: Dataset) -> bool:
+    return attrs.evolve(dataset.selection, ranks=None) != Selection()
+
+
+def _time_of_phases(dataset: Dataset, has_steps: bool) -> str:
+    """Words for the time that the phases' shares are of."""
+    if _is_narrowed(dataset):
+        return "In what was chosen"
+    if dataset.counts_folded:
+        return "In the latest steps" if has_steps else "In what was kept"
+    return "Over the whole loop" if has_steps else "In all"
+
+
+def _time_of_lines(dataset: Dataset, has_steps: bool) -> str:
+    """Words for the time that a line's share is of, where that is not plain."""
+    if has_steps:
+        return " of what was kept, slow steps included" if dataset.counts_folded else ""
+    return "" if _is_narrowed(dataset) or dataset.is_imported else " of all but imports"
 
 
 def finding_lines(findings: list[Finding], width: int, *, is_brief: bool = False) -> Iterator[str]:

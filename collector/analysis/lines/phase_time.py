@@ -34,8 +34,8 @@ class PhaseTime(NamedTuple):
         """Without the earlier steps that a flight recorder has kept for being slow."""
         rows = is_latest(self.step_numbers)
         by_step = {name: ns[rows] for name, ns in self.by_step_ns.items()}
-        spent = {name: int(ns.sum()) for name, ns in by_step.items()}
-        return PhaseTime(self.rank, int(rows.sum()), spent, self.step_numbers[rows], by_step)
+        numbers = self.step_numbers[rows]
+        return PhaseTime(self.rank, len(numbers), _totals(by_step), numbers, by_step)
 
 
 def phase_times(dataset: Dataset) -> list[PhaseTime]:
@@ -81,8 +81,11 @@ def _phase_times(dataset: Dataset) -> list[PhaseTime]:
 
 def _of_whole_steps(time: PhaseTime) -> PhaseTime:
     """A flight recorder also keeps pieces of other steps, which are not counted as steps."""
-    spent = {name: int(ns.sum()) for name, ns in time.by_step_ns.items()}
-    return time._replace(spent_ns=spent) if time.steps else time
+    return time._replace(spent_ns=_totals(time.by_step_ns)) if time.steps else time
+
+
+def _totals(by_step_ns: dict[str, Times]) -> dict[str, int]:
+    return {name: int(ns.sum()) for name, ns in by_step_ns.items()}
 
 
 def _phase_of_each(labels: Labels) -> np.ndarray:
