@@ -50,6 +50,15 @@ def alternate(rounds, *measurements):
     return [statistics.median(column) for column in zip(*results, strict=True)]
 
 
+def against(name, times_ms, peer, peer_times_ms, **targets):
+    """For sets of processes. Only those of one set took turns, so each set gives its own ratio."""
+    ratios = [ours / theirs for ours, theirs in zip(times_ms, peer_times_ms, strict=True)]
+    mine = f"{statistics.fmean(times_ms):.1f} ms"
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+    other = f"{peer} {statistics.fmean(peer_times_ms):.1f} ms; {spread}"
+    return Figure(name, mine, other, statistics.fmean(ratios), "x", **targets)
+
+
 def processor_seconds(pid):
     """The time that all threads of another process have run, to the nanosecond. For Linux."""
     return time.clock_gettime(~pid << 3 | 2)  # what `clock_getcpuclockid` gives

@@ -1,12 +1,11 @@
 """The search for a NaN on the reference job, and a dump far larger than any buffer."""
 
 import os
-import statistics
 
 import numpy as np
 
 import collector
-from tests.benchmarks.harness import Figure, alternate, scratch
+from tests.benchmarks.harness import Figure, against, alternate, scratch
 from tests.benchmarks.pytorch import JOB, InTurns
 from tests.support import COLLECTOR, Service, cli, memory_mb
 
@@ -25,14 +24,6 @@ def step_times(folder, trial):
     for name in ("op", "step"):
         cli("nan", folder / f"{name}{trial}")  # it searched to the end, and found nothing
     return times
-
-
-def against(name, times, peer, peer_times, **targets):
-    """Only the jobs of one set took turns, so each set gives a ratio of its own."""
-    ratios = [ours / theirs for ours, theirs in zip(times, peer_times, strict=True)]
-    mine = f"{statistics.fmean(times):.1f} ms"
-    other = f"{peer} {statistics.fmean(peer_times):.1f} ms; {min(ratios):.2f} to {max(ratios):.2f}"
-    return Figure(name, mine, other, statistics.fmean(ratios), "x", **targets)
 
 
 def figures():

@@ -12,7 +12,7 @@ import time
 
 import collector
 from collector.store.layout import size_bytes
-from tests.benchmarks.harness import Figure, alternate, scratch
+from tests.benchmarks.harness import Figure, against, alternate, scratch
 from tests.support import COLLECTOR, SHARED, cli
 
 JOB = SHARED / "workloads/train_transformer.py"
@@ -78,15 +78,10 @@ def figures():
         os.environ["XDG_RUNTIME_DIR"] = str(folder)  # so that `capture` reaches no other job
         cli("run", "-o", folder / "warm", *job, "--steps", 1)  # compiles the observer
         trials = [step_times(folder, trial) for trial in range(7)]
-        bare, *others = map(statistics.fmean, zip(*trials, strict=True))
-        cases = {
-            "step time": {"at_most": 1.2, "aim": 1.12},
-            "step time, paused": {"at_most": 1.02},
-            "paused after a capture": {"at_most": 1.02},
-        }
-        for at, ((name, targets), each) in enumerate(zip(cases.items(), others, strict=True), 1):
-            ratio = statistics.fmean(trial[at] / trial[0] for trial in trials)
-            yield Figure(name, f"{each:.2f} ms", f"bare job {bare:.2f} ms", ratio, "x", **targets)
+        bare, ours, paused, again = zip(*trials, strict=True)
+        yield against("step time", ours, "bare job", bare, at_most=1.2, aim=1.12)
+        yield against("step time, paused", paused, "bare job", bare, at_most=1.02)
+        yield against("paused after a capture", again, "bare job", bare, at_most=1.02)
 
         results = collections.defaultdict(list)
 
@@ -104,24 +99,24 @@ def figures():
             lambda: whole("peer", *job, "--torch-profiler"),
             lambda: whole("bare", *job),
         )
-        against = f"torch.profiler {peer:.1f} s, bare {alone:.1f} s"
+        beside = f"torch.profiler {peer:.1f} s, bare {alone:.1f} s"
         yield Figure(
-            "start to table", f"{ours:.1f} s", against, ours / peer, "x", at_most=0.25, aim=0.17
+            "start to table", f"{ours:.1f} s", beside, ours / peer, "x", at_most=0.25, aim=0.17
         )
         slow, quick = medians("mean_step_ms")
-        against = f"bare job {quick:.2f} ms"
-        yield Figure("step time of torch.profiler", f"{slow:.2f} ms", against, slow / quick, "x")
+        beside = f"bare job {quick:.2f} ms"
+        yield Figure("step time of torch.profiler", f"{slow:.2f} ms", beside, slow / quick, "x")
 
         more = operator.sub(*medians("max_rss_mb"))
         for steps in (200, 2000):
             path = folder / next(names)
             _, result = timed(*COLLECTOR, "run", "-o", path, *job, "--steps", steps)
             extra = result["max_rss_mb"] - timed(*job, "--steps", steps)[1]["max_rss_mb"]
-            against = f"torch.profiler, 50 steps +{more:.0f} MB"
+            beside = f"torch.profiler, 50 steps +{more:.0f} MB"
             yield Figure(
                 f"job's memory, {steps} steps",
                 f"+{extra:.0f} MB",
-                against,
+                beside,
                 extra,
                 " MB",
                 64,
