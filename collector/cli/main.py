@@ -11,7 +11,7 @@ import click
 
 from collector.cli import commands as command_files
 from collector.errors import CollectorError, InputError, NoServiceError, RefusedError
-from collector.text.messages import say
+from collector.text.messages import discard, say
 
 _BY_TASK = {
     "Record": ("run", "capture", "import"),
@@ -69,11 +69,13 @@ def main() -> NoReturn:
 
 def _leave_closed_pipe() -> int:
     """`| head` has seen enough. Returns the exit status."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    discard(sys.stdout)
     return 0
 
 
 def _status() -> int:
+    if sys.stdout is None:  # it was closed, as by `>&-`
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     with contextlib.suppress(AttributeError):  # a name that the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:

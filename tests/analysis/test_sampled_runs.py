@@ -122,3 +122,16 @@ def test_diff_holds_like_steps_against_like(record, base, new, verdict, culprit)
     assert found["step"]["verdict"] == verdict and found["notes"]
     operators = [each["name"] for each in found["changes"] if each["kind"] == "operator"]
     assert operators == ([culprit] if culprit else [])
+
+
+def test_diff_does_not_deny_a_culprit_among_parts_that_it_did_not_compare(record):
+    base, new = record(job()).path, record(job(recorded=(0, 1, 2), work=200)).path
+    assert "The step got slower. Its parts could not be compared." in cli("diff", base, new).stdout
+
+
+def test_diff_does_not_take_unrecorded_steps_for_no_steps(record):
+    base, new = record(job(recorded=None)).path, record(job(recorded=(0, 1, 2))).path
+    text = cli("diff", base, new, "--steps", "50-59").stdout
+    assert "10 steps against 0" in text and "raise --overhead" in text
+    assert "collector.step()" not in text
+    assert "collector.step()" in cli("diff", base, record(lambda client: None).path).stdout

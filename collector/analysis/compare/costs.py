@@ -46,6 +46,7 @@ class Costs:
     lines: LineCosts = attrs.Factory(dict)
     is_of_unrecorded: bool = False  # `step_ns` is of the steps that `--overhead` has left out
     has_parts: bool = True  # false if it has left out too many
+    has_steps: bool = True  # of any kind, compared or not
 
 
 def costs_of_both(base: Dataset, new: Dataset) -> tuple[Costs, Costs]:
@@ -61,7 +62,7 @@ def costs(dataset: Dataset, *, by_unrecorded: bool = False) -> Costs:
     """The parts are of the steps that have operators. With `by_unrecorded` the lengths are not."""
     found, lengths = _compared_steps(dataset)
     if not len(found):
-        return Costs(lengths, 0, {})
+        return Costs(lengths, 0, {}, has_steps=False)
     is_recorded = with_operators(dataset, found)
     is_timed = ~is_recorded if by_unrecorded else is_recorded
     skipped = warm_up(dataset, found[is_timed], lengths[is_timed])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from collector.analysis.compare.costs import OUTSIDE
+from collector.analysis.compare.costs import OUTSIDE, Costs
 from collector.analysis.compare.setup import SHAPES, Changed
 from collector.analysis.compare.timing import MIN_STEPS, Change, Timing
 from collector.analysis.data.cells import TEXT, from_rows
@@ -14,7 +14,9 @@ SHOWN, SHOWN_LINES = 12, 3
 _NOTABLE_DRIFT_PERCENT, _NOTABLE_MEAN_RATIO = 5, 1.3
 
 
-def timing_lines(timing: Timing, changed: list[Changed], width: int) -> Iterator[str]:
+def timing_lines(
+    timing: Timing, both: tuple[Costs, Costs], changed: list[Changed], width: int
+) -> Iterator[str]:
     if changed:
         yield "What changed:"
         yield from (f"  {printable(each.text)}" for each in changed)
@@ -24,18 +26,13 @@ def timing_lines(timing: Timing, changed: list[Changed], width: int) -> Iterator
     )
     if step.verdict == "too short":
         yield f"Too short to judge: {counts}. Each run needs {MIN_STEPS}."
-        if not all(timing.steps):
+        if not all(each.has_steps for each in both):
             yield "Steps are found from a PyTorch optimizer, or marked with collector.step()."
+        if not all(timing.steps):
             return
         yield f"A step took {_both(step)}, which may be noise."
     else:
-        is_all_of_it = step.verdict != "same" and any(each.kind == SHAPES for each in changed)
-        # With other shapes every part changes, and the largest is no culprit.
-        yield (
-            f"The step got {step.verdict} with that."
-            if is_all_of_it
-            else printable(_headline(step, changes))
-        )
+        yield printable(_headline(timing, both, changed))
         yield from (printable(_line_sentence(each)) for each in timing.lines[:SHOWN_LINES])
         beyond = "within" if step.verdict == "same" else "beyond"
         yield f"A step: {_both(step)}, {beyond} the noise of {_time(step.noise_us or 0)}."
@@ -63,13 +60,21 @@ def timing_lines(timing: Timing, changed: list[Changed], width: int) -> Iterator
                 yield f"and {len(found) - SHOWN:,} more, which --format csv lists"
 
 
-def _headline(step: Change, changes: list[Change]) -> str:
-    largest_us = max((abs(each.change_us) for each in changes), default=0)
-    if not changes or (step.verdict != "same" and largest_us < abs(step.change_us) / 10):
-        if step.verdict == "same":
-            return "No change beyond noise."
+def _headline(timing: Timing, both: tuple[Costs, Costs], changed: list[Changed]) -> str:
+    step, changes = timing.step, timing.changes
+    if step.verdict == "same":
+        return _culprit_sentence(changes[0]) if changes else "No change beyond noise."
+    # With other shapes every part changes, and the largest is no culprit.
+    if any(each.kind == SHAPES for each in changed):
+        return f"The step got {step.verdict} with that."
+    if not all(each.has_parts for each in both):
+        return f"The step got {step.verdict}. Its parts could not be compared."
+    if not any(abs(each.change_us) >= abs(step.change_us) / 10 for each in changes):
         return f"The step got {step.verdict}, and no one part stands out."
-    first = changes[0]
+    return _culprit_sentence(changes[0])
+
+
+def _culprit_sentence(first: Change) -> str:
     what = f"The {first.kind} {first.name[:200]}"
     if first.name == OUTSIDE:
         what = "The step's own code, outside modules and operators,"

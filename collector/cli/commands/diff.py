@@ -10,7 +10,7 @@ import click
 from collector.cli import options
 from collector.cli.output import json_pieces, write_records
 from collector.errors import CollectorError, InputError
-from collector.text.messages import say, screen_width, warn
+from collector.text.messages import say, screen_width, warn, while_read
 from collector.text.progress import reading
 from collector.workflows.sources import open_sources
 
@@ -106,20 +106,21 @@ def _timing(base: "Dataset", new: "Dataset", fail_above: float | None, output_fo
         result = compare_timing(*both, is_same_work=is_same)
         notes = narrowing_notes(base, new, both)
         peaks = compare_peaks(base, new)
-    if output_format == "text":
-        width = screen_width(sys.stdout) or _WIDTH
-        lines = [*timing_lines(result, changed, width), *peak_lines(peaks, width)]
-        print(*lines, *notes, *not_compared(base, new), sep="\n", flush=True)
-    elif output_format == "csv":
-        write_records(Change, [result.step, *result.changes, *result.lines], "csv")
-        warn(notes)
-    else:
-        more = {
-            "changed": list(map(attrs.asdict, changed)),
-            "memory": list(map(attrs.asdict, peaks)),
-            "notes": notes,
-        }
-        print("".join(json_pieces(attrs.asdict(result) | more)))
+    with while_read(sys.stdout):
+        if output_format == "text":
+            width = screen_width(sys.stdout) or _WIDTH
+            lines = [*timing_lines(result, both, changed, width), *peak_lines(peaks, width)]
+            print(*lines, *notes, *not_compared(base, new), sep="\n")
+        elif output_format == "csv":
+            write_records(Change, [result.step, *result.changes, *result.lines], "csv")
+            warn(notes)
+        else:
+            more = {
+                "changed": list(map(attrs.asdict, changed)),
+                "memory": list(map(attrs.asdict, peaks)),
+                "notes": notes,
+            }
+            print("".join(json_pieces(attrs.asdict(result) | more)))
     if fail_above is None:
         return 0
     if result.slowdown_percent is None:
@@ -148,16 +149,17 @@ def _tensors(
         result = base.apply(
             functools.partial(compare_runs, new=new, rtol=rtol, atol=atol, modules=modules)
         )
-    if output_format == "text":
-        print(*tensor_lines(result, screen_width(sys.stdout) or _WIDTH), sep="\n", flush=True)
-    elif output_format == "csv":
-        listed = [*result.context, *filter(None, [result.first]), *result.others]
-        write_records(Difference, listed, "csv")
-    else:
-        tables = {
-            n: records_table(Difference, getattr(result, n))
-            for n in ("context", "others", "passing")
-        }
-        print("".join(json_pieces(attrs.asdict(result) | tables)))
+    with while_read(sys.stdout):
+        if output_format == "text":
+            print(*tensor_lines(result, screen_width(sys.stdout) or _WIDTH), sep="\n")
+        elif output_format == "csv":
+            listed = [*result.context, *filter(None, [result.first]), *result.others]
+            write_records(Difference, listed, "csv")
+        else:
+            tables = {
+                n: records_table(Difference, getattr(result, n))
+                for n in ("context", "others", "passing")
+            }
+            print("".join(json_pieces(attrs.asdict(result) | tables)))
     warn(result.warnings)
     return int(result.differs)

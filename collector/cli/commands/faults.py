@@ -9,7 +9,7 @@ import click
 
 from collector.cli import options
 from collector.cli.output import write_table
-from collector.text.messages import warn
+from collector.text.messages import warn, while_read
 from collector.text.printable import printable
 from collector.workflows.sources import open_sources
 
@@ -33,17 +33,23 @@ def faults(sources: tuple[Path, ...], narrowing: dict[str, Any], output_format: 
         from collector.analysis.faults.text import detail_lines, headline
 
         reports = fault_reports(dataset)
-        if output_format == "json":
-            print(json.dumps(reports, indent=2))
-        elif output_format == "csv":
-            columns = ("kind", "cause", "rank", "pid", "host", "step", "time_ns", "recovered")
-            write_table(
-                pa.table({n: [each.get(n) for each in reports] for n in columns}), "csv", sys.stdout
-            )
-        else:
-            texts = (
-                [headline(each), *(f"  {line}" for line in detail_lines(each))] for each in reports
-            )
-            print("\n\n".join("\n".join(map(printable, lines)) for lines in texts) or "No faults.")
+        with while_read(sys.stdout):
+            if output_format == "json":
+                print(json.dumps(reports, indent=2))
+            elif output_format == "csv":
+                columns = ("kind", "cause", "rank", "pid", "host", "step", "time_ns", "recovered")
+                write_table(
+                    pa.table({n: [each.get(n) for each in reports] for n in columns}),
+                    "csv",
+                    sys.stdout,
+                )
+            else:
+                texts = (
+                    [headline(each), *(f"  {line}" for line in detail_lines(each))]
+                    for each in reports
+                )
+                print(
+                    "\n\n".join("\n".join(map(printable, lines)) for lines in texts) or "No faults."
+                )
         warn(losses.warnings(dataset))
     return 1 if reports else 0

@@ -1,5 +1,6 @@
 """`nan`: names what made the first NaN or Inf."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import click
 from collector.cli import options
 from collector.cli.output import write_records
 from collector.errors import InputError
-from collector.text.messages import say, warn
+from collector.text.messages import say, warn, while_read
 from collector.text.printable import printable
 from collector.workflows.sources import open_sources
 
@@ -33,11 +34,12 @@ def nan(sources: tuple[Path, ...], narrowing: dict[str, Any], output_format: str
         search = search_of(dataset)
         if not search.checked:
             raise InputError(f"nothing in this run was checked or dumped: {search.remedy}")
-        if output_format == "text":
-            print(*map(printable, (*finding_lines(search), *other_lines(search))), sep="\n")
-        else:
-            write_records(FirstNan, search.found, output_format)
-            for line in other_lines(search):
-                say(line)
+        with while_read(sys.stdout):
+            if output_format == "text":
+                print(*map(printable, (*finding_lines(search), *other_lines(search))), sep="\n")
+            else:
+                write_records(FirstNan, search.found, output_format)
+                for line in other_lines(search):
+                    say(line)
         warn(losses.warnings(dataset))
     return 1 if search.found else 0
