@@ -31,6 +31,8 @@ COMMANDS = (
     ["summary", "run", *TABLES, "--format", "json", "--steps", "1-3"],
     ["summary", "run", *TABLES, "-o", "out/tables"],
     ["query", "FROM op_summary", "run", "--format", "csv"],
+    ["summary", "run", "--table=step_breakdown"],
+    ["why", "run", "--format", "json"],
     *(
         ["export", "run", "--to", to, "-o", f"out/{to}"]
         for to in ("perfetto", "msprof", "torch-npu", "kineto")

@@ -15,7 +15,7 @@ from collector.analysis.causes import cause
 from collector.analysis.causes.account import Spent
 from collector.analysis.causes.cause import Doing, Place
 from collector.analysis.causes.loop import Loop
-from collector.analysis.causes.operators import affordable, is_of_the_loop, spans_during
+from collector.analysis.causes.operators import MAX_SPANS, affordable, is_of_the_loop, spans_during
 from collector.analysis.causes.stretches import Stretches
 from collector.analysis.data.columns import Columns, Mask, pick
 from collector.analysis.data.device_time import DeviceTime
@@ -27,6 +27,7 @@ from collector.vocabulary import names, phases
 from collector.vocabulary.kinds import NONE
 
 MAX_STEPS = 50
+SLICES = 50  # of a long run without steps
 BETWEEN_LAUNCHES_NS = 200_000  # Python that takes less between two operators is part of launching
 LONG_OPERATOR_NS = 500_000
 BETWEEN_KERNELS_NS = 10_000  # a shorter gap before a task of unknown launch is the device's own
@@ -43,6 +44,7 @@ class Idle:
     device: int
     all_steps: int
     wall_ns: int
+    share_read: float  # of that, from which the parts' shares and the number of tasks are judged
     parts: Spent
     times: dict[Doing, Stretches]  # when the host did each
     after_drains: Spent  # what the host did in the time that is charged to waits
@@ -73,8 +75,11 @@ def idle_of(loop: Loop, time: DeviceTime, is_chosen: Mask) -> Idle | None:
         return None
     low, high = time.low[rows], time.high[rows]
     working = Union(time.computing, time.communicating)
-    windows, busy = Stretches.of(low, high - low), Stretches(*working.intervals())
-    gaps, copying = windows.without(busy), Stretches(*time.copying.intervals())
+    whole = Stretches.of(low, high - low)
+    windows = whole if time.steps[rows[0]] != NONE else _affordable_slices(loop, whole, working)
+    busy = Stretches(*working.around(*windows).intervals())
+    copying = Stretches(*time.copying.around(*windows).intervals())
+    gaps = windows.without(busy)
     parts = Spent({Doing(cause.COPYING): gaps.within(copying).total})
     gaps = gaps.without(copying)
     spans = spans_during(loop, _with_the_next_task(windows, busy))
@@ -90,7 +95,7 @@ def idle_of(loop: Loop, time: DeviceTime, is_chosen: Mask) -> Idle | None:
     pieces = waited.cut_at(*loop.layers.values(), waits, *host.edges())
     doings, doing = host.doing(pieces, task[waited.row_at(pieces.low)])
     drained_ns, wait = _drained(
-        pieces, np.array([n.activity in _HIDDEN for n in doings], bool)[doing], waits, busy
+        pieces, np.array([n.activity in _HIDDEN for n in doings], bool)[doing], waits, working
     )
     times: dict[Doing, Stretches] = {}
     after_drains = Spent()
@@ -107,17 +112,23 @@ def idle_of(loop: Loop, time: DeviceTime, is_chosen: Mask) -> Idle | None:
                 int(ns)
             )
     lengths = spans["duration_ns"][host.tasks][windows.holds(spans["start_ns"][host.tasks])]
+    by_window = high - low - working.within(low, high)
+    share_read = 1.0
+    if windows.total < whole.total:
+        share_read = windows.total / whole.total
+        parts = _divided(int(by_window.sum()), +parts or Spent({Doing(cause.UNKNOWN): 1}))
     return Idle(
         loop=loop,
         device=time.device,
         all_steps=len(np.unique(time.steps[is_chosen])),
-        wall_ns=windows.total,
+        wall_ns=whole.total,
+        share_read=share_read,
         parts=+parts,
         times=times,
         after_drains=+after_drains,
-        by_window=high - low - working.within(low, high),
+        by_window=by_window,
         window_steps=time.steps[rows],
-        tasks=len(lengths),
+        tasks=round(len(lengths) / share_read),
         queued_ns=queued_ns,
         task_ns=float(np.median(lengths)) if len(lengths) else 0,
     )
@@ -127,17 +138,30 @@ def idle_of(loop: Loop, time: DeviceTime, is_chosen: Mask) -> Idle | None:
 _HIDDEN = (cause.PYTHON, cause.LAUNCHES, cause.HOST_OPERATOR, cause.DEVICE)
 
 
+def _affordable_slices(loop: Loop, whole: Stretches, working: Union) -> Stretches:
+    """Some time without steps, or evenly spread slices of it if it has too many spans."""
+    first_ns, last_ns = working.extent or (0, 0)
+    stored = loop.dataset.clients[loop.client].spans_stored
+    spans = stored * min(whole.total / max(last_ns - first_ns, 1), 1)
+    if spans <= 2 * MAX_SPANS:
+        return whole
+    period_ns = (whole.high[-1] - whole.low[0]) // SLICES
+    length_ns = max(int(period_ns * MAX_SPANS / spans), 1)
+    starts = whole.low[0] + period_ns * np.arange(SLICES) + (period_ns - length_ns) // 2
+    return whole.within(Stretches.of(starts, np.full(SLICES, length_ns)))
+
+
 def _with_the_next_task(windows: Stretches, busy: Stretches) -> Stretches:
     following = np.append(busy.low, 0)[np.searchsorted(busy.low, windows.high)]
     return Stretches.of(windows.low, np.maximum(windows.high, following + 1) - windows.low)
 
 
 def _drained(
-    pieces: Stretches, could_hide: Mask, waits: Stretches, busy: Stretches
+    pieces: Stretches, could_hide: Mask, waits: Stretches, working: Union
 ) -> tuple[Times, Rows]:
     """How much of each piece is the doing of an earlier wait, and which wait that is."""
     latest = np.searchsorted(waits.low, pieces.low, "right") - 1
-    leads = Union().add(busy.low, busy.lengths).within(*waits)
+    leads = working.within(*waits)
     lengths = pieces.lengths * could_hide
     used = np.bincount(latest + 1, lengths, len(leads) + 1)[1:]
     # A wait that finds the queue nearly empty leaves the blame with the one that emptied it.

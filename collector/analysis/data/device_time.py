@@ -10,6 +10,7 @@ from collector.analysis.data.dataset import Dataset
 from collector.analysis.data.intervals import Times, Union
 from collector.analysis.data.outline import outline
 from collector.analysis.data.recorded import Recorded, is_recorded, recorded
+from collector.analysis.data.shelf import Shelf
 from collector.analysis.data.totals import totals
 from collector.vocabulary.kinds import DEVICE_KINDS, NONE
 from collector.vocabulary.names import COLLECTIVE_CALLS
@@ -41,7 +42,10 @@ def device_times(dataset: Dataset) -> list[DeviceTime]:
     wanted = labels.is_kind("communication", *(DEVICE_KINDS if on_device else ("op",)))
     if not on_device:
         doing[labels.matching(COLLECTIVE_CALLS)] = _COMMUNICATING
-    unions: dict[tuple[int, ...], list[Union]] = {}
+    shelf = Shelf()
+    unions: dict[tuple[int, ...], list[Union]] = collections.defaultdict(
+        lambda: [Union(shelf=shelf) for _ in (_COMPUTING, _COMMUNICATING, _COPYING)]
+    )
     extents: dict[tuple[int, ...], dict[int, tuple[int, int]]] = collections.defaultdict(dict)
     known = _known_windows(data, on_device)
     if on_device or (not known and _has_spans_in_steps(data)):  # each one's step is needed
@@ -53,7 +57,7 @@ def device_times(dataset: Dataset) -> list[DeviceTime]:
         chunk = pick(chunk, (chunk["device"] != NONE) == on_device)
         for place, own in grouped(chunk, "rank", "client", "device"):
             what = doing[own["label"]]
-            for each, union in enumerate(unions.setdefault(place, [Union(), Union(), Union()])):
+            for each, union in enumerate(unions[place]):
                 union.add(own["start_ns"][what == each], own["duration_ns"][what == each])
             _extend(extents[place], pick(own, what != _COPYING))
 

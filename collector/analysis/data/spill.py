@@ -1,6 +1,7 @@
 """Keeps what does not fit in memory in a temporary file."""
 
 import contextlib
+import os
 import pickle
 import tempfile
 import weakref
@@ -48,7 +49,7 @@ class Spill(Generic[T]):
     """A list that only grows, and whose items lie compressed in a temporary file.
 
     The file has no name, so it goes with this object or with the process, however that ends.
-    It is for one thread at a time. `append` raises SpillError.
+    One thread may append, and after that any may read. `append` raises SpillError.
     """
 
     def __init__(self) -> None:
@@ -90,8 +91,7 @@ class Spill(Generic[T]):
 
     def _read(self, place: _Place) -> bytes:
         assert self._file is not None
-        self._file.seek(place.offset)
-        packed = self._file.read(place.stored_bytes)
+        packed = os.pread(self._file.fileno(), place.stored_bytes, place.offset)
         data: bytes = _CODEC.decompress(packed, place.whole_bytes, asbytes=True)
         return data
 

@@ -116,6 +116,8 @@ def idle_device(run: Evidence) -> Results:
             evidence += (
                 f" That is from {counted(idle.steps, 'step')}; the price is for all {count:,}."
             )
+        if idle.share_read < 1:
+            evidence += f" Its causes are judged from {100 * idle.share_read:.2g}% of the time."
         yield caused(
             IDLE, headline, idle_cause(idle, name), evidence, cost_ns=mean[name] * step_ns * count
         )
@@ -162,6 +164,7 @@ def idle_cause(idle: Idle, activity: str) -> Cause:
         return Cause(doing, placed(f"The host waits for a result{call}", place), advice, share)
     if activity == cause.LAUNCHES:
         has = "A step has" if idle.has_steps else "There are"
+        has += " about" * (idle.share_read < 1)
         text = f"{has} {idle.tasks // idle.steps:,} tasks"
         text += f", whose median takes {duration(idle.task_ns)}"
         text = placed(f"{text}, and most gaps are", place) if place else f"{text}."
