@@ -1,4 +1,4 @@
-"""The memory of tables, SQL and exports with a row for each span, at two lengths of a run."""
+"""The memory of tables, SQL and exports that read every span, at two lengths of a run."""
 
 import subprocess
 import sys
@@ -10,11 +10,14 @@ import collector
 from tests.benchmarks.harness import PEAK, Figure, scratch
 from tests.support import COLLECTOR, Service
 
-SHORT_SPANS, LONG_SPANS = 500_000, 2_000_000
+# The shorter has several full files. In less, memory still grows toward its bound.
+SHORT_SPANS, LONG_SPANS = 2_000_000, 6_000_000
 STEP_SPANS = 5000
 COMMANDS = {
     "op_summary as CSV": ["summary", "--table", "op_summary", "--format", "csv"],
     "task_time as text": ["summary", "--table", "task_time"],
+    "step_breakdown": ["summary", "--table", "step_breakdown"],
+    "why, of kernels": ["why"],
     "query, all spans sorted": ["query", "FROM spans ORDER BY duration_ns", "--format", "csv"],
     "export to perfetto": ["export", "--to", "perfetto", "-o", "/dev/null"],
     "export to msprof": ["export", "--to", "msprof", "-o", "out"],
