@@ -34,6 +34,7 @@ class Sample:
     ranks: int
     is_whole: bool
     clients: list[int]  # for each `client` of the spans, its row in the dataset that was given
+    is_only_the_start: bool  # of a run without steps
 
 
 def take_sample(dataset: Dataset, steps: NDArray[np.int64], all_steps: int, most: int) -> Sample:
@@ -55,7 +56,10 @@ def take_sample(dataset: Dataset, steps: NDArray[np.int64], all_steps: int, most
     spans["up"] = parent_rows(spans)
     _put_under_steps(spans, dataset.labels.is_kind("step")[spans["label"]])
     is_whole = room >= 0 and (len(chosen), len(ranks)) == (len(steps), len(every_rank))
-    return Sample(spans, chosen, len(np.unique(spans["rank"])), is_whole, clients)
+    is_only_the_start = room < 0 and not len(chosen)
+    return Sample(
+        spans, chosen, len(np.unique(spans["rank"])), is_whole, clients, is_only_the_start
+    )
 
 
 def nearest_above(up: NDArray[np.int64], is_wanted: Mask) -> NDArray[np.int64]:

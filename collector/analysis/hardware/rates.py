@@ -10,11 +10,17 @@ from numpy.typing import NDArray
 
 from collector.analysis.data.columns import Columns, Mask, numbers, only, pick
 from collector.analysis.data.dataset import Dataset
-from collector.analysis.data.device_time import device_times
+from collector.analysis.data.device_time import DeviceTime, device_times
 from collector.analysis.data.labels import Labels
-from collector.analysis.data.sample import MAX_SPANS, nearest_above, parent_rows, take_sample
+from collector.analysis.data.sample import (
+    MAX_SPANS,
+    Sample,
+    nearest_above,
+    parent_rows,
+    take_sample,
+)
 from collector.analysis.data.sums import sums
-from collector.analysis.data.totals import totals
+from collector.analysis.data.totals import ends, totals
 from collector.analysis.hardware.flops import COUNTED, flops
 from collector.analysis.hardware.peaks import Peak
 from collector.analysis.lines.stacks import NO_CATALOG, Module, catalogs
@@ -57,6 +63,7 @@ class Arithmetic:
     work: dict[Calls, Work]
     busy_ns: int = 0  # in all operators, or in all kernels
     wall_ns: int = 0  # for each device
+    is_of_the_start: bool = False  # of a run without steps that has too many spans
 
     def by(self, keys: Callable[[Calls], list[Any]]) -> dict[Any, Work]:
         """Summed for each of the keys that some calls have."""
@@ -78,8 +85,11 @@ def arithmetic(dataset: Dataset) -> Arithmetic:
     calls = _innermost_calls(dataset, is_counted, first_step)
     timed: Sums = {}
     busy_ns = wall_ns = 0
+    is_of_the_start = False
     if dataset.has_device_tasks:
-        spans, busy_ns, wall_ns = _timed_on_devices(dataset, is_counted)
+        sample = _sample_of_device_steps(dataset)
+        is_of_the_start = sample.is_only_the_start
+        spans, busy_ns, wall_ns = _timed_on_devices(dataset, sample, is_counted)
         timed = sums([spans], _KEYS, "duration_ns")
     elif (
         ACCELERATOR not in dataset.table("facts")["name"].to_pylist()
@@ -98,7 +108,7 @@ def arithmetic(dataset: Dataset) -> Arithmetic:
         own = work_of(client, rank, label, site)
         own.timed_flops += count * float(each_call[label])
         own.timed_ns += ns
-    return Arithmetic(dict(work), busy_ns, wall_ns)
+    return Arithmetic(dict(work), busy_ns, wall_ns, is_of_the_start)
 
 
 def _innermost_calls(dataset: Dataset, is_counted: Mask, first_step: int) -> Sums:
@@ -194,21 +204,27 @@ def _timed_on_the_host(dataset: Dataset, first_step: int) -> tuple[set[int], int
     return {each.client for each in times}, busy_ns, wall_ns
 
 
-def _timed_on_devices(dataset: Dataset, is_counted: Mask) -> tuple[Columns, int, int]:
-    """In a sample of the steps. A call takes as long as the kernels under it."""
+def _sample_of_device_steps(dataset: Dataset) -> Sample:
     times = dataset.once(device_times)
     steps = np.unique(np.concatenate([np.array([NONE]), *(each.steps for each in times)]))
     all_steps = len(np.unique(dataset.whole_steps([])["step"]))
-    sample = take_sample(dataset, steps[steps != NONE], max(all_steps, len(steps)), MAX_STEPS)
+    return take_sample(dataset, steps[steps != NONE], max(all_steps, len(steps)), MAX_STEPS)
+
+
+def _timed_on_devices(
+    dataset: Dataset, sample: Sample, is_counted: Mask
+) -> tuple[Columns, int, int]:
+    """A call takes as long as the kernels under it."""
     spans = sample.spans | {"client": np.array(sample.clients, int)[sample.spans["client"]]}
     is_call = _is_innermost(spans["up"], is_counted[spans["label"]])
     is_kernel = dataset.labels.is_kind("kernel")[spans["label"]]
     call = nearest_above(spans["up"], is_call)
     has_a_call = is_kernel & (call != NONE)
     ns = np.bincount(call[has_a_call], spans["duration_ns"][has_a_call], len(call)).astype(np.int64)
+    kernels = pick(spans, is_kernel) if sample.is_only_the_start else None
     wall_ns = sum(
-        int((each.high - each.low)[np.isin(each.steps, [*sample.steps, NONE])].sum())
-        for each in times
+        _sampled_ns(each, sample, kernels)
+        for each in dataset.once(device_times)
         if each.client in spans["client"] and each.computing.extent
     )
     return (
@@ -216,3 +232,13 @@ def _timed_on_devices(dataset: Dataset, is_counted: Mask) -> tuple[Columns, int,
         int(spans["duration_ns"][is_kernel].sum()),
         wall_ns,
     )
+
+
+def _sampled_ns(time: DeviceTime, sample: Sample, first_kernels: Columns | None) -> int:
+    """The length of a device's windows, in the sample's steps or up to the last of its kernels."""
+    high = time.high
+    if first_kernels is not None:
+        is_own = (first_kernels["client"] == time.client) & (first_kernels["device"] == time.device)
+        high = np.minimum(high, ends(first_kernels)[is_own].max(initial=0))
+    lengths = np.maximum(high - time.low, 0)
+    return int(lengths[np.isin(time.steps, [*sample.steps, NONE])].sum())

@@ -7,6 +7,7 @@ import attrs
 
 from collector.analysis.data.dataset import Dataset
 from collector.analysis.data.recorded import recorded
+from collector.analysis.data.sample import MAX_SPANS
 from collector.analysis.data.shape_text import readable
 from collector.analysis.hardware.peaks import Peak, peak_of
 from collector.analysis.hardware.rates import Work, arithmetic
@@ -40,13 +41,12 @@ class Utilisation:
     shapes: list[Rate]  # the longest first
     modules: list[Rate]
     is_of_recorded_steps: bool = False  # `--overhead` has left others out
+    is_of_the_start: bool = False  # of a run without steps that has too many spans
     has_steps: bool = True
     is_of_kernels: bool = False  # else the busy time is that in the host's operators
 
     def sentences(self) -> Iterator[str]:
-        over = "whole steps" if self.has_steps else "all of its time"
-        over = "the time that was recorded" if self.is_of_recorded_steps else over
-        text = f"The job does {flop_rate(self.tflops)} over {over}"
+        text = f"The job does {flop_rate(self.tflops)} over {self._time()}"
         if self.peak_tflops is not None:
             whose = (
                 "the given peak" if self.is_peak_given else f"the {self.device}'s dense 16-bit peak"
@@ -64,6 +64,13 @@ class Utilisation:
         for what, rates in (("shape", self.shapes), ("module", self.modules)):
             for each in rates[:1]:
                 yield f"The longest {what}, {each.name}, reaches {_words(each)}."
+
+    def _time(self) -> str:
+        if self.is_of_the_start:
+            return f"its first {MAX_SPANS:,} spans"
+        if self.is_of_recorded_steps:
+            return "the time that was recorded"
+        return "whole steps" if self.has_steps else "all of its time"
 
 
 def _percent(percent: float) -> str:
@@ -99,6 +106,7 @@ def utilisation(dataset: Dataset) -> Utilisation | None:
         shapes=_rates(found.by(lambda calls: [shape_of(calls.label)]), peak),
         modules=_rates(found.by(lambda calls: list(map(_named, calls.modules[-1:]))), peak),
         has_steps=len(dataset.whole_steps([])["step"]) > 0,
+        is_of_the_start=found.is_of_the_start,
         is_of_kernels=dataset.has_device_tasks,
         is_of_recorded_steps=bool(dataset.once(recorded)),
     )
