@@ -182,6 +182,18 @@ def test_a_task_whose_launch_is_unknown_is_not_said_to_have_been_launched(record
     assert (part.cause, part.time_ns) == ("short gaps", 4 * 600_000)
 
 
+def test_a_rare_collective_is_counted_over_all_steps(record):
+    def work(client):
+        steps = np.arange(100)
+        starts = (steps + 10 * ((steps + 5) // 10)) * MS
+        client.add_spans("k", starts, MS, device=0, step=steps)
+        ring = {"kind": "communication", "device": 0, "step": steps[4::10]}
+        client.add_spans("ring", starts[4::10] + MS, 10 * MS, **ring)
+
+    [found] = findings_of(record(work))
+    assert "0.1 a step of 10.0 ms each" in found.text
+
+
 def test_one_long_gap_is_not_said_of_each_step(record):
     def work(client):
         starts = (10 * np.arange(30) + 700 * (np.arange(30) > 12)) * MS

@@ -88,6 +88,15 @@ def _on_the_device(laps: Laps, steps: NDArray[np.int64]) -> tuple[float, float, 
     return None
 
 
+def _steps_with_collectives_seen(laps: Laps, steps: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Those in which any would have been recorded. On a device, that is while it is sampled."""
+    loop = laps.account.loop
+    if not loop.dataset.has_device_collectives:
+        return steps
+    own = (each.steps for each in loop.dataset.once(device_times) if each.client == loop.client)
+    return np.intersect1d(steps, np.concatenate([steps[:0], *own]))
+
+
 def _dearest(laps: Laps, steps: NDArray[np.int64]) -> Cause:
     loop, spans = laps.account.loop, laps.account.loop.dataset.once(collectives)
     is_judged = np.isin(spans["step"], steps)
@@ -108,7 +117,9 @@ def _dearest(laps: Laps, steps: NDArray[np.int64]) -> Cause:
     place = loop.places.of_site(site)
     how_many = counted(count, "call")
     if (spans["step"] != NONE).any():
-        rate = count / len(np.unique(spans["step"]))
+        rate = count / max(
+            len(np.unique(spans["step"])), len(_steps_with_collectives_seen(laps, steps))
+        )
         how_many = f"{rate:,.0f} a step" if rate >= 100 else f"{rate:.3g} a step"
     text = f"The dearest is {names[kind][0]}, with {how_many}"
     text += f" of {duration(ns / count)} each"
