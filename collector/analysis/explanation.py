@@ -75,7 +75,7 @@ def _time_sentences(dataset: Dataset) -> Iterator[str]:
         yield f"{start}, at {row['Line']}{text}"
     if operators := pooled.operators(dataset, 3).to_pylist():
         whose = "the recorded operators'" if dataset.once(recorded) else "operators'"
-        whose = "the device's" if dataset.has_device_tasks else whose
+        whose = "the device's computing" if dataset.has_device_tasks else whose
         shares = (f"{shortened(row['Operator'], 60)} {row['Share(%)']:.0f}%" for row in operators)
         set_up = "" if _is_narrowed(dataset) else ", set-up included"
         yield f"Of {whose} time{set_up}: {', '.join(shares)}."

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from collector.analysis.causes import cause
 from collector.analysis.causes.account import Spent
 from collector.analysis.causes.cause import Doing, Place
+from collector.analysis.causes.idle_sample import IdleSample, sample_of
 from collector.analysis.causes.loop import Loop
-from collector.analysis.causes.operators import MAX_SPANS, affordable, is_of_the_loop, spans_during
+from collector.analysis.causes.operators import is_of_the_loop, spans_during
 from collector.analysis.causes.stretches import Stretches
 from collector.analysis.data.columns import Columns, Mask, pick
 from collector.analysis.data.device_time import DeviceTime
@@ -26,8 +27,6 @@ from collector.ordering import order_by
 from collector.vocabulary import names, phases
 from collector.vocabulary.kinds import NONE
 
-MAX_STEPS = 50
-SLICES = 50  # of a long run without steps
 BETWEEN_LAUNCHES_NS = 200_000  # Python that takes less between two operators is part of launching
 LONG_OPERATOR_NS = 500_000
 BETWEEN_KERNELS_NS = 10_000  # a shorter gap before a task of unknown launch is the device's own
@@ -42,13 +41,12 @@ class Idle:
 
     loop: Loop
     device: int
-    all_steps: int
     wall_ns: int
-    share_read: float  # of that, from which the parts' shares and the number of tasks are judged
+    share_read: float  # of its windows. The parts' shares and the tasks are judged from those
     parts: Spent
     times: dict[Doing, Stretches]  # when the host did each
     after_drains: Spent  # what the host did in the time that is charged to waits
-    by_window: Times  # all idle time, in each of the windows that were read
+    by_window: Times  # all idle time, in each window
     window_steps: Times
     tasks: int
     task_ns: float  # the median
@@ -69,86 +67,87 @@ class Idle:
 
 
 def idle_of(loop: Loop, time: DeviceTime, is_chosen: Mask) -> Idle | None:
-    """For the chosen ones of its windows, or a sample of them."""
-    rows = affordable(loop, np.flatnonzero(is_chosen), MAX_STEPS)
+    """For the chosen ones of its windows."""
+    rows = np.flatnonzero(is_chosen)
     if not len(rows):
         return None
     low, high = time.low[rows], time.high[rows]
     working = Union(time.computing, time.communicating)
-    whole = Stretches.of(low, high - low)
-    windows = whole if time.steps[rows[0]] != NONE else _affordable_slices(loop, whole, working)
+    by_window = high - low - working.within(low, high)
+    sample = sample_of(loop, time, rows, by_window)
+    windows = sample.when
     busy = Stretches(*working.around(*windows).intervals())
     copying = Stretches(*time.copying.around(*windows).intervals())
-    gaps = windows.without(busy)
-    parts = Spent({Doing(cause.COPYING): gaps.within(copying).total})
-    gaps = gaps.without(copying)
     spans = spans_during(loop, _with_the_next_task(windows, busy))
     host = _Host(loop, spans, time.device)
-    task, launched_ns = host.ending(gaps)
-    waited = Stretches(gaps.low, np.clip(launched_ns, gaps.low, gaps.high))
-    own_ns, is_launched = gaps.lengths - waited.lengths, host.has_launch(task)
-    queued_ns = own_ns[is_launched]
-    parts[Doing(cause.QUEUED)] = int(queued_ns.sum())
-    parts[Doing(cause.SHORT_GAPS)] = int(own_ns[~is_launched].sum())
-    task, waited = task[waited.lengths > 0], waited.select(waited.lengths > 0)
-    waits = host.draining_waits(gaps)
-    pieces = waited.cut_at(*loop.layers.values(), waits, *host.edges())
-    doings, doing = host.doing(pieces, task[waited.row_at(pieces.low)])
-    drained_ns, wait = _drained(
-        pieces, np.array([n.activity in _HIDDEN for n in doings], bool)[doing], waits, working
-    )
-    times: dict[Doing, Stretches] = {}
-    after_drains = Spent()
-    for number in np.unique(doing).tolist():
-        own, when = doing == number, pieces.select(doing == number)
-        found = host.by_samples(doings[number], when)
-        drained = int(drained_ns[own].sum())
-        parts.update(_divided(when.total - drained, found))
-        after_drains.update(_divided(drained, found))
-        times |= dict.fromkeys(found, when)
-    for number, ns in enumerate(np.bincount(wait + 1, drained_ns)[1:].tolist()):
-        if ns:
-            parts[Doing(cause.DRAINED, host.place_of_wait(waits.select(np.array([number]))))] += (
-                int(ns)
-            )
+    causes = _Causes(loop, host, sample, working)
+    causes.divide(windows.without(busy), copying)
+    parts = +causes.parts
+    if parts and sample.share < 1:
+        parts = +_divided(int(by_window.sum()), parts)
     lengths = spans["duration_ns"][host.tasks][windows.holds(spans["start_ns"][host.tasks])]
-    by_window = high - low - working.within(low, high)
-    share_read = 1.0
-    if windows.total < whole.total:
-        share_read = windows.total / whole.total
-        parts = _divided(int(by_window.sum()), +parts or Spent({Doing(cause.UNKNOWN): 1}))
     return Idle(
         loop=loop,
         device=time.device,
-        all_steps=len(np.unique(time.steps[is_chosen])),
-        wall_ns=whole.total,
-        share_read=share_read,
-        parts=+parts,
-        times=times,
-        after_drains=+after_drains,
+        wall_ns=Stretches.of(low, high - low).total,
+        share_read=sample.share,
+        parts=parts,
+        times=causes.times,
+        after_drains=+causes.after_drains,
         by_window=by_window,
         window_steps=time.steps[rows],
-        tasks=round(len(lengths) / share_read),
-        queued_ns=queued_ns,
+        tasks=round(len(lengths) / sample.share),
+        queued_ns=causes.queued_ns,
         task_ns=float(np.median(lengths)) if len(lengths) else 0,
     )
 
 
+class _Causes:
+    """Those of the gaps in a sample. Its attributes are as in `Idle`."""
+
+    def __init__(self, loop: Loop, host: "_Host", sample: IdleSample, working: Union) -> None:
+        self._loop, self._host, self._working = loop, host, working
+        self._weighed = sample.weighed
+        self.parts, self.after_drains = Spent(), Spent()
+        self.times: dict[Doing, Stretches] = {}
+        self.queued_ns: Times = np.empty(0, np.int64)
+
+    def divide(self, gaps: Stretches, copying: Stretches) -> None:
+        copies, gaps = gaps.within(copying), gaps.without(copying)
+        self.parts[Doing(cause.COPYING)] = int(self._weighed(copies.low, copies.lengths).sum())
+        task, launched_ns = self._host.ending(gaps)
+        waited = Stretches(gaps.low, np.clip(launched_ns, gaps.low, gaps.high))
+        own_ns, is_launched = gaps.lengths - waited.lengths, self._host.has_launch(task)
+        self.queued_ns = own_ns[is_launched]
+        own_ns = self._weighed(gaps.low, own_ns)
+        self.parts[Doing(cause.QUEUED)] = int(own_ns[is_launched].sum())
+        self.parts[Doing(cause.SHORT_GAPS)] = int(own_ns[~is_launched].sum())
+        lasts = waited.lengths > 0
+        self._give_to_the_host(waited.select(lasts), task[lasts], self._host.draining_waits(gaps))
+
+    def _give_to_the_host(self, waited: Stretches, task: Rows, waits: Stretches) -> None:
+        """The time before each `task` was launched. The `waits` have drained the queue."""
+        host = self._host
+        pieces = waited.cut_at(*self._loop.layers.values(), waits, *host.edges())
+        doings, doing = host.doing(pieces, task[waited.row_at(pieces.low)])
+        could_hide = np.array([each.activity in _HIDDEN for each in doings], bool)[doing]
+        drained_ns, wait = _drained(pieces, could_hide, waits, self._working)
+        all_ns, drained_ns = (self._weighed(pieces.low, ns) for ns in (pieces.lengths, drained_ns))
+        for number in np.unique(doing).tolist():
+            own, when = doing == number, pieces.select(doing == number)
+            found = host.by_samples(doings[number], when)
+            drained = int(drained_ns[own].sum())
+            self.parts.update(_divided(int(all_ns[own].sum()) - drained, found))
+            self.after_drains.update(_divided(drained, found))
+            self.times |= dict.fromkeys(found, when)
+        for number, ns in enumerate(np.bincount(wait + 1, drained_ns)[1:].tolist()):
+            if ns:
+                place = host.place_of_wait(waits.select(np.array([number])))
+                self.parts[Doing(cause.DRAINED, place)] += int(ns)
+
+
 # What a host that had kept its lead would have done while the device worked.
 _HIDDEN = (cause.PYTHON, cause.LAUNCHES, cause.HOST_OPERATOR, cause.DEVICE)
-
-
-def _affordable_slices(loop: Loop, whole: Stretches, working: Union) -> Stretches:
-    """Some time without steps, or evenly spread slices of it if it has too many spans."""
-    first_ns, last_ns = working.extent or (0, 0)
-    stored = loop.dataset.clients[loop.client].spans_stored
-    spans = stored * min(whole.total / max(last_ns - first_ns, 1), 1)
-    if spans <= 2 * MAX_SPANS:
-        return whole
-    period_ns = (whole.high[-1] - whole.low[0]) // SLICES
-    length_ns = max(int(period_ns * MAX_SPANS / spans), 1)
-    starts = whole.low[0] + period_ns * np.arange(SLICES) + (period_ns - length_ns) // 2
-    return whole.within(Stretches.of(starts, np.full(SLICES, length_ns)))
 
 
 def _with_the_next_task(windows: Stretches, busy: Stretches) -> Stretches:

@@ -24,6 +24,7 @@ class DeviceTime(NamedTuple):
     rank: int
     client: int
     device: int
+    tasks: int
     computing: Union
     communicating: Union
     copying: Union
@@ -47,6 +48,7 @@ def device_times(dataset: Dataset) -> list[DeviceTime]:
         lambda: [Union(shelf=shelf) for _ in (_COMPUTING, _COMMUNICATING, _COPYING)]
     )
     extents: dict[tuple[int, ...], dict[int, tuple[int, int]]] = collections.defaultdict(dict)
+    tasks = collections.Counter[tuple[int, ...]]()
     known = _known_windows(data, on_device)
     if on_device or (not known and _has_spans_in_steps(data)):  # each one's step is needed
         chunks = data.spans(["device", "step", "start_ns", "duration_ns"], wanted)
@@ -57,6 +59,7 @@ def device_times(dataset: Dataset) -> list[DeviceTime]:
         chunk = pick(chunk, (chunk["device"] != NONE) == on_device)
         for place, own in grouped(chunk, "rank", "client", "device"):
             what = doing[own["label"]]
+            tasks[place] += len(what)
             for each, union in enumerate(unions[place]):
                 union.add(own["start_ns"][what == each], own["duration_ns"][what == each])
             _extend(extents[place], pick(own, what != _COPYING))
@@ -77,7 +80,8 @@ def device_times(dataset: Dataset) -> list[DeviceTime]:
         kept = kept[np.argsort(low[kept], kind="stable")]
         computing, communicating, copying = unions[place]
         windows = step[kept], low[kept], high[kept]
-        found.append(DeviceTime(rank, client, device, computing, communicating, copying, *windows))
+        work = tasks[place], computing, communicating, copying
+        found.append(DeviceTime(rank, client, device, *work, *windows))
     return found
 
 

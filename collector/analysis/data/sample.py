@@ -12,6 +12,7 @@ from collector.vocabulary.kinds import NONE
 
 MAX_SPANS = 1_000_000
 MAX_RANKS = 16
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # the fractions of its multiples fill all gaps evenly
 _COLUMNS = (
     "id",
     "parent",
@@ -73,10 +74,15 @@ def nearest_above(up: NDArray[np.int64], is_wanted: Mask) -> NDArray[np.int64]:
 
 
 def spread(values: NDArray[Any], most: int) -> NDArray[Any]:
-    """Up to `most` of them, evenly apart."""
+    """Up to `most` of them, one from each of as many equal stretches.
+
+    Its place in the stretch varies, or they would fall in step with work that recurs.
+    """
     if len(values) <= most:
         return values
-    return np.asarray(values[((np.arange(most) + 0.5) * len(values) / most).astype(int)])
+    edges = np.arange(most + 1) * len(values) // max(most, 1)
+    places = (0.5 + np.arange(most) * _GOLDEN_RATIO) % 1
+    return np.asarray(values[edges[:-1] + (places * np.diff(edges)).astype(int)])
 
 
 def parent_rows(spans: Columns) -> NDArray[np.int64]:

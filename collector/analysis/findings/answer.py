@@ -117,7 +117,8 @@ def _on_the_device(run: Evidence) -> str:
     if abs(device_ns - host_ns) <= NOTABLE_DIFFERENCE * host_ns:
         return ""
     if not run.judged[0].account.loop.has_steps:
-        return f" The device's figures are of {duration(device_ns)}."
+        whose = "The mean device's" if len(run.idle) > 1 else "The device's"
+        return f" {whose} figures are of {duration(device_ns)}."
     return (
         f" The mean step takes {duration(host_ns)} on the host, and {duration(device_ns)} "
         "on the device, which runs behind it."

@@ -109,7 +109,7 @@ def idle_device(run: Evidence) -> Results:
         step_ns = float(np.mean([each.wall_ns / each.steps for each in devices]))
         headline = _headline(idle, name, mean[name], step_ns)
         laps = next(each for each in run.judged if each.account.loop is idle.loop)
-        count = max(len(laps.rows), idle.all_steps)
+        count = max(len(laps.rows), idle.steps)
         evidence = f"It is idle {sum(mean.values()):.0%} in all"
         evidence += f", as the mean of {len(devices)} ranks' devices." if len(devices) > 1 else "."
         if idle.steps < count:
@@ -117,7 +117,10 @@ def idle_device(run: Evidence) -> Results:
                 f" That is from {counted(idle.steps, 'step')}; the price is for all {count:,}."
             )
         if idle.share_read < 1:
-            evidence += f" Its causes are judged from {100 * idle.share_read:.2g}% of the time."
+            of = "its steps" if idle.has_steps else "the time"
+            evidence += f" The causes are judged from {100 * idle.share_read:.3g}% of {of}."
+        if sum(each.loop is idle.loop for each in run.idle) > 1:
+            evidence += f" It is device {idle.device}, the busiest of its process."
         yield caused(
             IDLE, headline, idle_cause(idle, name), evidence, cost_ns=mean[name] * step_ns * count
         )
@@ -131,7 +134,8 @@ def _headline(idle: Idle, activity: str, share: float, step_ns: float) -> str:
     whole_ns = step_ns if is_each else step_ns * idle.steps
     text = f"The device is idle for {share:.0%} of {'each step' if is_each else 'the time'} "
     text += f"{PARTS[activity][1]}: {duration(share * whole_ns)} of {duration(whole_ns)}."
-    if idle.has_steps and not is_even:
+    is_main_part = share * idle.wall_ns >= idle.idle_ns / 2  # else the worst step may be another's
+    if idle.has_steps and not is_even and is_main_part:
         worst = idle.by_window.argmax()
         text += f" Step {idle.window_steps[worst]:,} is idle for {duration(idle.by_window[worst])},"
         text += f" and a usual one for {duration(usual_ns)}."
@@ -164,7 +168,7 @@ def idle_cause(idle: Idle, activity: str) -> Cause:
         return Cause(doing, placed(f"The host waits for a result{call}", place), advice, share)
     if activity == cause.LAUNCHES:
         has = "A step has" if idle.has_steps else "There are"
-        has += " about" * (idle.share_read < 1)
+        has += " about" * (idle.share_read < 1 and not idle.has_steps)
         text = f"{has} {idle.tasks // idle.steps:,} tasks"
         text += f", whose median takes {duration(idle.task_ns)}"
         text = placed(f"{text}, and most gaps are", place) if place else f"{text}."

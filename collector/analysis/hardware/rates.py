@@ -221,24 +221,38 @@ def _timed_on_devices(
     call = nearest_above(spans["up"], is_call)
     has_a_call = is_kernel & (call != NONE)
     ns = np.bincount(call[has_a_call], spans["duration_ns"][has_a_call], len(call)).astype(np.int64)
-    kernels = pick(spans, is_kernel) if sample.is_only_the_start else None
+    kernels = pick(spans, is_kernel)
     wall_ns = sum(
-        _sampled_ns(each, sample, kernels)
+        _time_of_the_start(each, kernels)
+        if sample.is_only_the_start
+        else _time_for_steps(each, sample.steps)
         for each in dataset.once(device_times)
         if each.client in spans["client"] and each.computing.extent
     )
     return (
         pick(spans | {"duration_ns": ns}, ns > 0),
-        int(spans["duration_ns"][is_kernel].sum()),
+        int(kernels["duration_ns"].sum()),
         wall_ns,
     )
 
 
-def _sampled_ns(time: DeviceTime, sample: Sample, first_kernels: Columns | None) -> int:
-    """The length of a device's windows, in the sample's steps or up to the last of its kernels."""
-    high = time.high
-    if first_kernels is not None:
-        is_own = (first_kernels["client"] == time.client) & (first_kernels["device"] == time.device)
-        high = np.minimum(high, ends(first_kernels)[is_own].max(initial=0))
-    lengths = np.maximum(high - time.low, 0)
-    return int(lengths[np.isin(time.steps, [*sample.steps, NONE])].sum())
+def _time_of_the_start(time: DeviceTime, kernels: Columns) -> int:
+    """The length of a device's windows, up to the last of its own among these kernels."""
+    is_own = (kernels["client"] == time.client) & (kernels["device"] == time.device)
+    high = np.minimum(time.high, ends(kernels)[is_own].max(initial=0))
+    return int(np.maximum(high - time.low, 0).sum())
+
+
+def _time_for_steps(time: DeviceTime, steps: NDArray[np.int64]) -> int:
+    """How long a device takes to compute as much as in some steps, at the whole run's pace.
+
+    Their own length would have a rare stall many times over, or not at all.
+    """
+    is_sampled = np.isin(time.steps, [*steps, NONE])
+    is_timed = is_sampled | (time.steps > 0)
+    low, high = time.low[is_timed], time.high[is_timed]
+    all_ns = int((high - low).sum())
+    if is_sampled[is_timed].all():
+        return all_ns
+    computing_ns = time.computing.within(low, high)
+    return all_ns * int(computing_ns[is_sampled[is_timed]].sum()) // max(int(computing_ns.sum()), 1)

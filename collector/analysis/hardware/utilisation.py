@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 
 from collector.analysis.data.dataset import Dataset
+from collector.analysis.data.device_time import device_times
 from collector.analysis.data.recorded import recorded
 from collector.analysis.data.sample import MAX_SPANS
 from collector.analysis.data.shape_text import readable
@@ -42,11 +43,14 @@ class Utilisation:
     modules: list[Rate]
     is_of_recorded_steps: bool = False  # `--overhead` has left others out
     is_of_the_start: bool = False  # of a run without steps that has too many spans
+    is_a_mean: bool = False  # over several devices or processes
     has_steps: bool = True
     is_of_kernels: bool = False  # else the busy time is that in the host's operators
 
     def sentences(self) -> Iterator[str]:
-        text = f"The job does {flop_rate(self.tflops)} over {self._time()}"
+        one = "device" if self.is_of_kernels else "process"
+        who = f"The job's mean {one}" if self.is_a_mean else "The job"
+        text = f"{who} does {flop_rate(self.tflops)} over {self._time()}"
         if self.peak_tflops is not None:
             whose = (
                 "the given peak" if self.is_peak_given else f"the {self.device}'s dense 16-bit peak"
@@ -106,6 +110,7 @@ def utilisation(dataset: Dataset) -> Utilisation | None:
         shapes=_rates(found.by(lambda calls: [shape_of(calls.label)]), peak),
         modules=_rates(found.by(lambda calls: list(map(_named, calls.modules[-1:]))), peak),
         has_steps=len(dataset.whole_steps([])["step"]) > 0,
+        is_a_mean=sum(bool(each.computing.extent) for each in dataset.once(device_times)) > 1,
         is_of_the_start=found.is_of_the_start,
         is_of_kernels=dataset.has_device_tasks,
         is_of_recorded_steps=bool(dataset.once(recorded)),

@@ -107,7 +107,9 @@ def _divide(unions: list[Union], process: Process, rank: int, laps: Columns) -> 
         so_far = Union(so_far, union)
         before, covered = covered, so_far.within(*windows) if union.extent else covered
         spent[name], by_step[name] = int((covered - before)[-1]), (covered - before)[:-1]
-    low, high = np.array(process.stretches or [so_far.extent]).T
+    # With no steps and no forward pass, the work between the phases is in bare operators.
+    work = so_far if by_phase["forward"].extent else Union(so_far, unions[_OPERATORS])
+    low, high = np.array(process.stretches or [work.extent]).T
     spent["other"] = int((high - low - so_far.within(low, high)).sum())
     by_step["other"] = laps["high"] - laps["low"] - covered[:-1]
 
