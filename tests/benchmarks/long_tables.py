@@ -10,7 +10,7 @@ import collector
 from tests.benchmarks.harness import PEAK, Figure, scratch
 from tests.support import COLLECTOR, Service
 
-# The shorter has several full files. In less, memory still grows toward its bound.
+# Both have several full files, so that a few bytes held for each span would show between them.
 SHORT_SPANS, LONG_SPANS = 2_000_000, 6_000_000
 STEP_SPANS = 5000
 COMMANDS = {
