@@ -57,6 +57,10 @@ class Intervals(NamedTuple):
         return int(self.start[0]), int(self.end[-1])
 
     @property
+    def has_gaps(self) -> bool:
+        return bool((self.start[1:] > self.end[:-1]).any())
+
+    @property
     def middles(self) -> Times:
         return self.start + self.lengths // 2
 

@@ -1,16 +1,15 @@
 """A run's headline figures. Each is None where the run does not tell it."""
 
-import collections
-
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
 from collector.analysis.memory.records import peak_bytes
-from collector.analysis.model.attempts import attempts
+from collector.analysis.model.attempts import Attempt, attempts
 from collector.analysis.model.coverage import folding
 from collector.analysis.model.hardware.peaks import peak_of
 from collector.analysis.model.hardware.utilisation import utilisation
+from collector.analysis.model.loop import Loop
 from collector.analysis.model.model import Model
 from collector.analysis.model.throughput import batches
 from collector.analysis.reading.dataset import Dataset, Selection
@@ -81,22 +80,25 @@ def _goodput_percent(model: Model) -> float | None:
     is_one_job = len(loops) == len({(each.rank, each.attempt) for each in loops})
     if not (is_all and is_one_job and model.has_steps and loops):
         return None
-    useful_ns: collections.Counter[int] = collections.Counter()
-    times: dict[int, list[int]] = collections.defaultdict(list)
-    for loop in loops:
-        steps, sampled_ns = loop.steps, loop.samples["time_ns"]
-        is_whole = not (steps.windows.start[1:] > steps.windows.end[:-1]).any()
-        is_whole &= not has_only_some_steps(model.whole, loop.client)
-        # Only samples show a process's set-up and its end.
-        if (
-            not (is_whole and len(sampled_ns))
-            or (redone := every[loop.attempt].redone_steps) is None
-        ):
-            return None
-        times[loop.rank] += [sampled_ns.min(), sampled_ns.max(), *steps.windows.extent]
-        lost_ns = loop.activities[Activity.COMPILATION] + loop.activities[Activity.CHECKPOINT]
-        useful_ns[loop.rank] += int(
-            (steps.time_ns - lost_ns)[: every[loop.attempt].steps - redone].sum()
-        )
-    shares = [min(useful_ns[rank] / max(np.ptp(own), 1), 1) for rank, own in times.items()]
-    return _percent(sum(shares), len(shares))
+    if not all(_is_seen_whole(n) and every[n.attempt].redone_steps is not None for n in loops):
+        return None
+    by_rank = ([n for n in loops if n.rank == rank] for rank in {each.rank for each in loops})
+    shares = [sum(_useful_ns(n, every[n.attempt]) for n in own) / _life_ns(own) for own in by_rank]
+    return _percent(np.minimum(shares, 1).sum(), len(shares))
+
+
+def _is_seen_whole(loop: Loop) -> bool:
+    """Only samples show a process's set-up and its end."""
+    has_all = not (loop.steps.windows.has_gaps or has_only_some_steps(loop.dataset, loop.client))
+    return has_all and len(loop.samples["time_ns"]) > 0
+
+
+def _useful_ns(loop: Loop, attempt: Attempt) -> int:
+    lost_ns = loop.activities[Activity.COMPILATION] + loop.activities[Activity.CHECKPOINT]
+    return int((loop.steps.time_ns - lost_ns)[: attempt.steps - (attempt.redone_steps or 0)].sum())
+
+
+def _life_ns(loops: list[Loop]) -> int:
+    """Of one rank, from its first attempt's start to its last one's end."""
+    times = [np.append(each.samples["time_ns"], each.steps.windows.extent) for each in loops]
+    return max(int(np.ptp(np.concatenate(times))), 1)

@@ -164,15 +164,16 @@ def raw_details(name: object, arguments: Arguments) -> bytes:
 def details(name: str, dims: bytes, raw: bytes) -> str:
     """A sparse tensor has a shape and no strides. A trace does not say how much it stores."""
     if name not in FACTORS_AT:
-        return details_text("values", _listed(raw))
+        return details_text(values=_listed(raw))
     inputs = zip(_listed(dims), _listed(raw), strict=False)
-    nonzeros = ["?" if shape and strides == [] else "" for shape, strides in inputs]
-    return details_text("nonzeros", nonzeros) if any(nonzeros) else ""
+    return details_text(nonzeros=["?" * bool(n and strides == []) for n, strides in inputs])
 
 
-def details_text(key: str, texts: list[Any]) -> str:
-    """A label's `details`, with a text for each input."""
-    return json.dumps({key: ";".join(map(str, texts))}) if texts else ""
+def details_text(**details: list[Any]) -> str:
+    """A label's `details`. Each has a text for every input."""
+    told = {key: list(map(str, texts)) for key, texts in details.items()}
+    joined = {key: ";".join(texts) for key, texts in told.items() if any(texts)}
+    return json.dumps(joined) if joined else ""
 
 
 def shapes_text(inputs: list[Any]) -> str:

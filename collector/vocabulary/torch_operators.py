@@ -16,8 +16,12 @@ OVERWRITING = re.compile(
 )
 
 # What torch records as it hands an operator to a dispatch mode or a tensor subclass.
-SUBCLASS_PLUMBING = "PythonSubclass"
-DISPATCH_PLUMBING = ("PythonDispatchMode", SUBCLASS_PLUMBING)
+MODE_PLUMBING, SUBCLASS_PLUMBING = DISPATCH_PLUMBING = ("PythonDispatchMode", "PythonSubclass")
+
+# In the `details` of a call on meta or fake tensors, which does no work.
+ON_META = '"device": "meta"'
+# A live convolution's `details` have its images' layouts, as {"layouts": "channels_last;;"}.
+CHANNELS_FIRST, CHANNELS_LAST = "channels_first", "channels_last"
 
 # The FLOPs of these depend on inputs that are no tensors. Their labels' `details` have those, as
 # {"values": ";;[2, 2];False"}.

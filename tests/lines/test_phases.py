@@ -273,3 +273,19 @@ def test_evaluation_and_saving_have_their_own_lines_whichever_steps_are_recorded
     texts = {each.kind: each.text for each in run.findings}
     assert "in score" in texts["evaluation"] and "__reduce__" in texts["checkpoint"]
     assert sum(row["Share(%)"] for row in rows(run, "lines") if row["Thread"] == "main") > 80
+
+
+def test_training_without_gradients_is_no_evaluation_but_other_data_is():
+    with collector.profile() as profile:
+        model = torch.nn.Linear(2, 2).eval()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        training, held_out = (torch.utils.data.DataLoader(torch.ones(3, 2)) for _ in range(2))
+        with torch.no_grad():
+            for _ in range(2):
+                for batch in training:
+                    model.bias.grad = model(batch + 1)[0] - model(batch - 1)[0]
+                    optimizer.step()
+                for batch in held_out:
+                    model(batch)
+    steps = [span["step"] for span in named(profile.run, "Linear")]
+    assert steps[4:] == [2, 2, *[None] * 3, 3, 3, 4, 4, 5, 5, *[None] * 3]

@@ -5,7 +5,7 @@ import collections
 import attrs
 
 from collector.analysis.model.model import Model
-from collector.analysis.model.throughput import batches, largest_inputs
+from collector.analysis.model.throughput import Batches, batches, largest_inputs
 from collector.analysis.reading.dataset import Dataset
 from collector.analysis.reading.settings import settings
 from collector.analysis.reading.shape_text import elements, readable
@@ -30,7 +30,9 @@ class Changed:
 
 
 def what_changed(base: Dataset, new: Dataset) -> list[Changed]:
-    changed = _batches(base, new) or _operators(base, new)
+    models = [each.once(Model) for each in (base, new)]
+    known = [read for each in models if (read := each.once(batches))]
+    changed = (_batches(models, known) or _operators(base, new)) + _accumulation(known)
     a, b = (_settings(each) for each in (base, new))
     # A trace knows only its device, and the first release nothing.
     names = a.keys() | b.keys() if "python" in a and "python" in b else a.keys() & b.keys()
@@ -64,10 +66,17 @@ class _Shapes(collections.Counter[str]):
         return self.usual != other.usual and (is_fixed or high > LEAST_RATIO * low)
 
 
-def _batches(base: Dataset, new: Dataset) -> list[Changed]:
-    models = [each.once(Model) for each in (base, new)]
-    known = [_Shapes(read.shapes) for each in models if (read := each.once(batches))]
-    a, b = known if len(known) == len(models) else map(_largest_inputs, models)
+def _accumulation(known: list[Batches]) -> list[Changed]:
+    if len({each.micro_batches for each in known}) < 2:
+        return []
+    before, after = (str(each.micro_batches) for each in known)
+    text = f"Gradient accumulation went from {before} to {after} micro-batches a step."
+    return [Changed(kind=SHAPES, name="micro-batches", base=before, new=after, text=text)]
+
+
+def _batches(models: list[Model], known: list[Batches]) -> list[Changed]:
+    are_known = len(known) == len(models)
+    a, b = (_Shapes(each.shapes) for each in known) if are_known else map(_largest_inputs, models)
     if not (a and b and a.differs_from(b)):
         return []
     before, after = readable(a.usual), readable(b.usual)
@@ -76,7 +85,7 @@ def _batches(base: Dataset, new: Dataset) -> list[Changed]:
     )
     text = f"The batch went from {before} to {after}."
     # The first axis may be the sequence's.
-    samples = {read.samples.mean() for each in models if (read := each.once(batches))}
+    samples = {each.samples.mean() for each in known}
     if rest == new_rest and rows != new_rows and (len(samples) > 1 or not known):
         text = f"The batch went from {rows} to {new_rows}: {before} to {after}."
     return [Changed(kind=SHAPES, name=BATCH, base=before, new=after, text=text)]

@@ -15,7 +15,7 @@ from collector.analysis.findings.registry import Results, rule
 from collector.analysis.findings.thresholds import MOST
 from collector.analysis.findings.thresholds import SlowStepLimits as Limit
 from collector.analysis.model.locations import Subject
-from collector.analysis.model.loop import StepSet
+from collector.analysis.model.loop import Loop, StepSet
 from collector.analysis.model.model import Model
 from collector.intervals import Mask, Times
 from collector.text.units import counted, duration
@@ -62,22 +62,24 @@ def _near(numbers: Times) -> Times:
 def _unexplained(model: Model, waits: list[Stall], others: list[Stall]) -> list[Stall]:
     """A rank that waits for another's stall, evaluation, checkpoint or tracer has no stall."""
     near = _near(np.array([step for each in others for step in each.slow.numbers.tolist()], int))
-    left = (
-        n.only(~np.isin(n.slow.numbers, near) & ~_waits_for_interludes(model, n)) for n in waits
-    )
+    held = list(map(_held_up_ns, model.loops)) if waits else []
+    left = (n.only(~np.isin(n.slow.numbers, near) & ~_waits_for(held, n)) for n in waits)
     return [each for each in left if each.slow.size]
 
 
-def _waits_for_interludes(model: Model, stall: Stall) -> Mask:
+def _held_up_ns(loop: Loop) -> dict[int, int]:
+    """By step, the time of its evaluation, checkpoints and tracer."""
+    table = loop.steps
+    held_ns = table.time_ns - training_ns(StepSet(loop, np.arange(len(table))))
+    held_ns += (table.stalled_ns + table.slowed_ns) * (not table.is_undisturbed.all())
+    return dict(zip(table.numbers[held_ns > 0].tolist(), held_ns[held_ns > 0], strict=True))
+
+
+def _waits_for(held: list[dict[int, int]], stall: Stall) -> Mask:
     is_explained, excess_ns = np.zeros(stall.slow.size, bool), stall.excess_ns
-    for loop in model.loops if stall.slow.size else ():
-        table = loop.steps
-        held_ns = table.time_ns - training_ns(StepSet(loop, np.arange(len(table))))
-        held_ns += (table.stalled_ns + table.slowed_ns) * (not table.is_undisturbed.all())
-        by_step = dict(zip(table.numbers[held_ns > 0].tolist(), held_ns[held_ns > 0], strict=True))
-        for at, near in enumerate(_near(stall.slow.numbers).tolist() if by_step else ()):
-            near_ns = sum(by_step.get(each, 0) for each in near)
-            is_explained[at] |= near_ns >= MOST * excess_ns[at]
+    for by_step in filter(None, held):
+        for at, near in enumerate(_near(stall.slow.numbers).tolist()):
+            is_explained[at] |= sum(by_step.get(each, 0) for each in near) >= MOST * excess_ns[at]
     return is_explained
 
 

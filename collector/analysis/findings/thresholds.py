@@ -23,7 +23,7 @@ class HostCostLimits:
     LONG_PAUSE_NS, LONG_PAUSES = 5 * MS, 4  # or so many collections of this length
     CALL_NS = 15_000  # what calling an operator may cost the line that does
     LINE_SHARE = 0.03  # of a function's time, for one of its lines to count
-    UNEVEN_RATIO = 1.2  # of one rank's evaluation or saving to the mean rank's
+    UNEVEN_RATIO = 1.2  # of one rank's time to the mean rank's, for the cost to be that rank's
 
 
 class GilLimits:

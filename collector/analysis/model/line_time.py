@@ -137,9 +137,7 @@ class _Ledger:
         self.on_autograds_thread = collections.Counter[tuple[int, int]]()  # by process and period
         self.judged = [judged.get(each.client) for each in dataset.clients]
         self._with_gaps = {
-            client: own
-            for client, own in enumerate(self.judged)
-            if own and (own.start[1:] > own.end[:-1]).any()
+            client: own for client, own in enumerate(self.judged) if own and own.has_gaps
         }
         self._is_of_judged_attempt = is_of_judged_attempt(dataset)
         self._ranks = [each.rank for each in dataset.clients]

@@ -61,8 +61,10 @@ class Model:
     @property
     def steps_of_all_attempts(self) -> list[StepSet]:
         """As `chosen_steps`."""
-        every = (StepSet(n, np.flatnonzero(self.is_chosen(n))) for n in self.whole.once(loops))
-        return [each for each in every if each.size]
+        return [each for each in map(self.chosen_of, self.whole.once(loops)) if each.size]
+
+    def chosen_of(self, loop: Loop) -> StepSet:
+        return StepSet(loop, np.flatnonzero(self.is_chosen(loop)))
 
     def is_chosen(self, loop: Loop) -> Mask:
         """For each of its steps."""
@@ -72,8 +74,7 @@ class Model:
     @functools.cached_property
     def chosen_steps(self) -> list[StepSet]:
         """Of each loop that has any, with the warm-up."""
-        every = (StepSet(each, np.flatnonzero(self.is_chosen(each))) for each in self.loops)
-        return [each for each in every if each.size]
+        return [each for each in map(self.chosen_of, self.loops) if each.size]
 
     @functools.cached_property
     def past_warm_up(self) -> list[StepSet]:

@@ -5,6 +5,7 @@ does. Only some steps of a long run are read.
 """
 
 import collections
+import statistics
 from collections.abc import Iterator
 
 import attrs
@@ -49,6 +50,7 @@ class Batches:
     tokens: NDArray[np.float64] | None
     shapes: collections.Counter[str]  # of the micro-batches
     distinct_share: float = 1  # of the samples, that are surely not passed over a second time
+    micro_batches: int = 1  # in a usual step of one rank
 
 
 def batches(model: Model) -> Batches | None:
@@ -83,6 +85,7 @@ def batches(model: Model) -> Batches | None:
         np.average(
             [not each.may_be_a_repeat for each in every], weights=[n.samples for n in every]
         ),
+        statistics.median_low(len(step) for _, step in steps),
     )
 
 

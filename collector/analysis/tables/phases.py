@@ -29,7 +29,7 @@ def phases(dataset: Dataset) -> pa.Table:
 def _rows(model: Model, judged: list[StepSet]) -> Iterator[tuple[object, ...]]:
     """For the loops of one rank."""
     spent = summed((each.loop.phases, each.rows) for each in judged)
-    chosen = [StepSet(each.loop, np.flatnonzero(model.is_chosen(each.loop))) for each in judged]
+    chosen = [model.chosen_of(each.loop) for each in judged]
     in_steps = summed((each.loop.phases, each.rows) for each in chosen)
     warm_up = summed(
         (n.loop.phases, np.setdiff1d(n.rows[n.loop.steps.is_warm_up[n.rows]], its.rows))

@@ -80,7 +80,7 @@ def _causes(compared: Compared, work: SameWork) -> Iterator[str]:
         counts = " -> ".join(f"{round(each, 1):,.7g}" for each in work.per_step)
         yield f"Throughput {before} -> {after} {work.unit}s/s, at {counts} a step: {verdict}."
         if work.other_unit and work.verdict == UNCLEAR:
-            yield _ambiguity(work)
+            yield _ambiguity(work, step)
     elif work.verdict == UNCLEAR and work.high <= 100 * LEAST_STEP_CHANGE:
         yield "NEW is not slower, and may be faster."
     elif compared.is_work_unknown or work.verdict == UNCLEAR:
@@ -126,8 +126,10 @@ def _doubt(compared: Compared, work: SameWork) -> str:
     return f"{_range(work)}. Record more steps."
 
 
-def _ambiguity(work: SameWork) -> str:
-    change = f"a {work.other_unit}'s time changed by {work.other_percent:+,.1f}%"
+def _ambiguity(work: SameWork, step: Change) -> str:
+    # `other_percent` leaves out what the machine took, and so would differ from the step time's.
+    percent = step.change_percent if work.other_unit == "step" else work.other_percent
+    change = f"a {work.other_unit}'s time changed by {percent:+,.1f}%"
     return f"The shapes do not tell more data from padding or a second pass, and {change}."
 
 

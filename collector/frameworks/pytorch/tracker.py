@@ -289,7 +289,7 @@ class Tracker:
                 safely(self.checker.update, exits, optimizer)
         if is_outermost:
             self.steps.notice_work()
-            self.interludes.notice_training()
+            self.interludes.notice_update()
 
     def _mark(self, name: str) -> None:
         step = self.instrument.steps.current

@@ -76,3 +76,10 @@ def test_the_step_before_an_evaluation_has_its_own_number():
     model = model_of({Activity.EVALUATION: lambda step: 100 * (step % 10 == 0 < step)})
     model.loops[0].steps.numbers[:] *= 10
     assert "(steps 90, 190, 290)" in findings(steady_costs, model)[0].text
+
+
+def test_what_one_stage_of_a_pipeline_waits_is_not_shared_out_among_the_stages():
+    stages = model_of({at(Activity.WAITING, 7): 30}, {Activity.COMMUNICATION: 30})
+    stages.arrivals = None  # sends and receives are no collectives
+    [finding] = findings(steady_costs, stages)
+    assert (finding.share, finding.ranks) == (0.75, (0,))

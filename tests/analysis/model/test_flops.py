@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.attention import varlen
+from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import collector
@@ -14,6 +15,7 @@ from collector.analysis.model.hardware.flops import flops
 from collector.analysis.model.hardware.inputs import Inputs, Missing
 from collector.analysis.model.hardware.utilisation import utilisation
 from collector.frameworks.pytorch.operators import fallback
+from collector.vocabulary.torch_operators import ON_META
 from tests.support import imported, rows
 
 
@@ -184,6 +186,11 @@ def test_a_dtensors_product_counts_with_its_local_shapes(recorded, tokens):
     assert counted(run) == 2 * 2 * tokens * 8 * (16 + 10)
 
 
+@pytest.fixture
+def meta_works(monkeypatch):
+    monkeypatch.setattr("collector.analysis.model.hardware.calls.ON_META", "no such details")
+
+
 def packed_attention(longest, **options):
     """Of 64 tokens in 4 sequences. It needs a GPU, so it runs on tensors without data."""
     query = torch.empty(64, 2, 8, device="meta", dtype=torch.bfloat16, requires_grad=True)
@@ -196,12 +203,12 @@ def packed_attention(longest, **options):
 @pytest.mark.parametrize(
     ("window", "scores"), [((-1, -1), 256), ((-1, 0), 128), ((4, 0), 128 - 12 * 12 / 2)]
 )
-def test_packed_sequences_of_one_length_are_counted(recorded, window, scores):
+def test_packed_sequences_of_one_length_are_counted(meta_works, recorded, window, scores):
     run = recorded(packed_attention(16, window_size=window))
     assert counted(run) == (2 + 5) * 2 * 4 * 2 * scores * 8
 
 
-def test_packed_sequences_of_unknown_lengths_are_not():
+def test_packed_sequences_of_unknown_lengths_are_not(meta_works):
     assert missing(live(packed_attention(40))) == {Missing.LENGTHS}
 
 
@@ -257,3 +264,23 @@ def test_impossible_inputs_count_nothing():
     too_small = Inputs.parse("1,1,2;1,1,9", "", '{"values": ";;;[1];[0];[1];False"}')
     too_many = Inputs.parse("2,2;2,2", "", json.dumps({"nonzeros": "9" * 400 + ";"}))
     assert flops("aten::convolution", too_small) == flops("aten::mm", too_many) == Missing.SHAPES
+
+
+def test_a_product_on_the_meta_device_does_no_work():
+    real, meta = torch.ones(8, 8), torch.ones(8, 8, device="meta")
+    assert counted(live(lambda: (meta @ meta, real @ real, meta @ meta))) == 2 * 8**3
+    assert ON_META in fallback._details("aten::mm", (meta, meta))
+
+
+def test_a_product_that_selective_checkpointing_keeps_counts_once_in_a_trace():
+    weight = torch.ones(8, 8, requires_grad=True)
+    kept = [torch.ops.aten.mm.default]
+    options = {"context_fn": lambda: checkpoint.create_selective_checkpoint_contexts(kept)}
+
+    def step():
+        result = checkpoint.checkpoint(
+            lambda x: (x @ weight).sin(), torch.ones(8, 8), use_reentrant=False, **options
+        )
+        result.sum().backward()
+
+    assert counted(traced(step)) == 2 * 2 * 8**3

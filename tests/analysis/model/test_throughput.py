@@ -128,3 +128,9 @@ def test_a_real_job_has_its_throughput_in_the_headline_and_its_evaluations_line_
     view = cli_json("diff", "base", "new")
     assert view["changed"] == [] and view["phases"][0]["name"] == "evaluation"
     assert view["phases"][0]["line"].startswith("in validate")
+
+
+def test_diff_says_that_accumulation_has_changed():
+    base, new = (written(job([*trained(LINEAR) * count, UPDATE])) for count in (1, 3))
+    said = cli("diff", base.path, new.path).stdout
+    assert "Gradient accumulation went from 1 to 3 micro-batches a step." in said

@@ -19,7 +19,9 @@ from collector.intervals import Mask
 from collector.vocabulary.kinds import NONE
 from collector.vocabulary.torch_operators import (
     FACTORS_AT,
+    MODE_PLUMBING,
     NO_ARITHMETIC,
+    ON_META,
     SUBCLASS_PLUMBING,
 )
 
@@ -36,7 +38,7 @@ class Costs(NamedTuple):
 
 def costs_of(labels: Labels) -> Costs:
     is_arithmetic = labels.is_kind("op") & labels.matching(ARITHMETIC)
-    is_arithmetic &= ~labels.matching(NO_ARITHMETIC)
+    is_arithmetic &= ~labels.matching(NO_ARITHMETIC) & ~labels.matching(ON_META, "details")
     count = len(labels)
     costs = Costs(is_arithmetic, np.zeros(count), {}, np.zeros(count, bool), np.zeros(count, bool))
     rows = np.flatnonzero(is_arithmetic)
@@ -71,7 +73,10 @@ def working_calls(labels: Labels, costs: Costs, spans: Columns) -> Mask:
         rows = np.unique(outer[rows])
         rows = rows[(rows != NONE) & can_give_way[rows]]
         is_wrapper[rows], can_give_way[rows] = True, False
-    is_working = is_call & ~is_wrapper
+    # A dispatch mode that calls nothing has kept the result, as selective checkpointing does.
+    is_mode = labels.is_in("name", MODE_PLUMBING)[label] & (up != NONE)
+    is_answered = np.isin(np.arange(len(up)), np.setdiff1d(up[is_mode], outer[inner]))
+    is_working = is_call & ~is_wrapper & ~is_answered
     return np.asarray(is_working & (nearest_above(up, is_working) == NONE))
 
 

@@ -23,7 +23,13 @@ from collector.frameworks.pytorch.operators.collectives import Collectives
 from collector.frameworks.pytorch.operators.observer import Observer
 from collector.vocabulary.kinds import NONE
 from collector.vocabulary.labels import Meaning
-from collector.vocabulary.torch_operators import FACTORS_AT, OVERWRITING, WITH_TELLING_VALUES
+from collector.vocabulary.torch_operators import (
+    CHANNELS_FIRST,
+    CHANNELS_LAST,
+    FACTORS_AT,
+    OVERWRITING,
+    WITH_TELLING_VALUES,
+)
 
 MAX_LISTED = 30
 MAX_SHAPED_LABELS = 80_000
@@ -275,12 +281,20 @@ def _describe(arguments: tuple[Any, ...]) -> tuple[str, str]:
 
 
 def _details(name: str, arguments: tuple[Any, ...]) -> str:
-    if WITH_TELLING_VALUES.match(name):
-        values = [each if isinstance(each, int | list) else "" for each in arguments]
-        return kineto.details_text("values", values)
-    if name in FACTORS_AT and any(nonzeros := list(map(_nonzeros, arguments))):
-        return kineto.details_text("nonzeros", nonzeros)
-    return ""
+    has_values, is_product = WITH_TELLING_VALUES.match(name), name in FACTORS_AT
+    return kineto.details_text(
+        values=[n if isinstance(n, int | list) else "" for n in arguments] if has_values else [],
+        layouts=list(map(_layout, arguments)) if name == "aten::convolution" else [],
+        nonzeros=list(map(_nonzeros, arguments)) if is_product else [],
+        device=["meta"] * any(_is_plain(each) and each.is_meta for each in arguments),
+    )
+
+
+def _layout(value: Any) -> str:
+    if not _is_plain(value) or value.dim() < 4:
+        return ""
+    is_last = value.layout == torch.strided and value.stride(1) == 1
+    return CHANNELS_LAST if is_last else CHANNELS_FIRST
 
 
 def _nonzeros(value: Any) -> str:

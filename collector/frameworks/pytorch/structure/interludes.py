@@ -2,7 +2,8 @@
 
 Saving, and a trainer's own evaluation, are calls that `phase_hooks.py` knows by name. In a plain
 loop, evaluation shows as calls of a model without gradients. A frozen teacher is called so too, but
-from the start and time and again, and that is part of the forward pass.
+from the start and time and again, and that is part of the forward pass. So are such calls in a job
+whose updates follow from them alone, as with zeroth-order methods.
 """
 
 import threading
@@ -55,6 +56,7 @@ class Interludes:
         self._since_ns: int | None = None  # of an evaluation that is under way
         self._last_sign_ns = 0
         self._native_thread = 0
+        self._trains_without_gradients = False
 
     def block(self, exits: Exits, name: str) -> None:
         """A call that is evaluation or saving from its start to its end."""
@@ -80,7 +82,9 @@ class Interludes:
             return
         is_training = _is_training(module)
         if not torch.is_grad_enabled():
-            if self._is_evaluated(module, is_training):
+            if self._trains_without_gradients and self._fetched in self._training_data:
+                self._notice_work()
+            elif self._is_evaluated(module, is_training):
                 self._evaluate()
             elif not self._is_in_eval_mode():
                 self._end_evaluation()
@@ -100,6 +104,7 @@ class Interludes:
         if not self._is_followed() or self._blocks:
             return
         is_evaluating = self._is_in_eval_mode() and not torch.is_grad_enabled()
+        is_evaluating &= not self._trains_without_gradients
         if id(dataset) in self._training_data and not is_evaluating:
             self._has_a_batch = self._since_ns is None
             self._end_evaluation()
@@ -113,7 +118,17 @@ class Interludes:
             self._end_evaluation()
 
     def notice_training(self) -> None:
-        """A forward pass with gradients, a backward pass or an update."""
+        """A forward pass with gradients, or a backward pass."""
+        self._trains_without_gradients = False
+        self._notice_work()
+
+    def notice_update(self) -> None:
+        if self._quiet and not (self._has_worked or self._blocks):
+            self._trains_without_gradients = True
+            self._training_data.add(self._fetched)
+        self._notice_work()
+
+    def _notice_work(self) -> None:
         if not self._blocks:
             self._thread = threading.get_ident()
             if self._since_ns is not None or self._is_put_off:

@@ -51,6 +51,17 @@ inline c10::ArrayRef<c10::IValue> listed(const c10::IValue& input) {
 }
 
 constexpr c10::DispatchKeySet kSparse({c10::DispatchKey::Sparse, c10::DispatchKey::SparseCsr});
+constexpr c10::DispatchKeySet kMeta(c10::BackendComponent::MetaBit);
+constexpr c10::DispatchKeySet kUnusual = kSparse | kMeta | c10::DispatchKeySet(c10::DispatchKey::NestedTensor);
+
+// A meta or a fake tensor has a shape and no data, so no work is done on it.
+inline bool is_meta(const c10::TensorImpl* tensor) { return tensor->key_set().raw_repr() & kMeta.raw_repr(); }
+
+inline bool is_channels_last(const c10::TensorImpl* tensor) {
+    const auto shape = shape_of(tensor);
+    if (shape.size() < 4 || tensor->key_set().has_any(kSparse) || tensor->is_mkldnn()) return false;
+    return tensor->strides_default()[1] == 1;
+}
 
 // How many elements a sparse tensor stores, which the host knows for any device. Else -1.
 [[gnu::noinline, gnu::cold]] inline int64_t nonzeros_of(const c10::TensorImpl* tensor) {
@@ -65,10 +76,10 @@ inline uint64_t hash_tensor(uint64_t hash, const c10::TensorImpl* tensor) {
     uint16_t index;
     std::memcpy(&index, &dtype, sizeof index);  // its name would cost a call and a cache miss
     hash = mix(hash, (uint64_t{index} + 1) << 48);
-    // One test of the keys serves both kinds, so that a dense tensor pays nothing for the sparse ones.
-    if (C10_UNLIKELY(tensor->key_set().has_any(kSparse | c10::DispatchKeySet(c10::DispatchKey::NestedTensor)))) {
+    // One test of the keys serves all unusual kinds, so that a dense tensor pays nothing for them.
+    if (C10_UNLIKELY(tensor->key_set().raw_repr() & kUnusual.raw_repr())) {
         if (tensor->is_nested()) return hash;
-        hash = mix(hash, ~nonzeros_of(tensor));
+        hash = mix(hash + is_meta(tensor), ~nonzeros_of(tensor));
     }
     if (tensor->has_symbolic_sizes_strides()) return hash;
     for (const int64_t size : tensor->sizes_default()) hash = mix(hash, size + 4);
@@ -120,7 +131,13 @@ inline std::string nonzeros_text(const c10::IValue& input) {
     return count < 0 ? "?" : std::to_string(count);
 }
 
+inline std::string layout_text(const c10::IValue& input) {
+    if (!input.isTensor() || shape_of(input.unsafeToTensorImpl()).size() < 4) return "";
+    return is_channels_last(input.unsafeToTensorImpl()) ? "channels_last" : "channels_first";
+}
+
 inline uint64_t hash_value(uint64_t hash, const c10::IValue& input) {
+    if (input.isTensor()) return mix(hash, is_channels_last(input.unsafeToTensorImpl()));
     if (input.isBool()) return mix(hash, input.toBool() + 1);
     if (input.isInt()) return mix(hash, input.toInt() + 3);
     if (input.isList()) {
@@ -155,11 +172,18 @@ inline std::string describe(Inputs inputs, std::string (*text_of)(const c10::IVa
     return text.size() == inputs.size() ? "" : text.substr(0, text.size() - 1);
 }
 
-// A label's `details`, as `details_text` in formats/kineto.py writes them.
+// A label's `details`, as vocabulary/torch_operators.py describes them.
 inline std::string details_text(const char* name, Inputs inputs) {
-    if (has_telling_values(name, inputs)) return "{\"values\": \"" + describe(inputs, value_text) + "\"}";
-    const std::string nonzeros = describe(inputs, nonzeros_text);
-    return nonzeros.empty() ? "" : "{\"nonzeros\": \"" + nonzeros + "\"}";
+    std::string text;
+    const auto add = [&](const char* key, const std::string& value) {
+        if (!value.empty()) text += (text.empty() ? "{\"" : ", \"") + std::string(key) + "\": \"" + value + '"';
+    };
+    const auto has_no_data = [](const auto& each) { return each.isTensor() && is_meta(each.unsafeToTensorImpl()); };
+    if (has_telling_values(name, inputs)) add("values", describe(inputs, value_text));
+    if (!std::strcmp(name, "aten::convolution")) add("layouts", describe(inputs, layout_text));
+    add("nonzeros", describe(inputs, nonzeros_text));
+    if (std::any_of(inputs.begin(), inputs.end(), has_no_data)) add("device", "meta");
+    return text.empty() ? text : text + '}';
 }
 
 }  // namespace collector
