@@ -41,6 +41,12 @@ def rate(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.3f}"
 
 
+def percent_range(low: float, high: float) -> str:
+    """For two shares, such as `28-37%`."""
+    first, last = round(100 * low), round(100 * high)
+    return f"{last}%" if first == last else f"{first}-{last}%" if first else f"up to {last}%"
+
+
 def counted(count: int, noun: str) -> str:
     plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
     return f"{count:,} {noun if count == 1 else plural}"

@@ -17,6 +17,7 @@ TOO_MANY_NAMES = "<too many names>"  # stands for every name past a process's li
 # The names of rows in the table `facts`, each with what its value is.
 ACCELERATOR = "accelerator"  # its kind, such as cuda
 COLLECTIVES = "collectives"  # JSON: how far each process group has got, while none moves
+CPU_SPEEDS = "cpu speeds"  # JSON: one core's `tflops` by dtype, and `gbps` by working set in bytes
 GPU_UUIDS = "gpu uuids"  # JSON: its number for each NVIDIA GPU in use, by UUID. The last row counts
 GROUPS = "groups"  # JSON: the size of each process group that it has joined, and its rank in that
 HOOK = "hook"  # which observer saw the operators
@@ -40,6 +41,8 @@ FIRST_STEPS, SCHEDULED, AFTER_UNUSUAL = "first steps", "scheduled", "after an un
 BY_TIME, FOR_KERNELS, ASKED_FOR = "by time", "for kernels", "asked for"
 
 KINETO, CUPTI = "kineto", "cupti"  # the tracers of the table `traced`
+
+CPU_SPEEDS_VARIABLE = "COLLECTOR_CPU_SPEEDS"  # by which `collector run` hands them to its job
 
 DATA_WORKER = "data worker"
 WORKER_POOL = "multiprocessing"

@@ -66,4 +66,8 @@ ARITHMETIC_KERNELS = (
     r"|convolve|conv[123]d|(\b|_)[dw]grad|fprop|scudnn|winograd"
     r"|fmha|flash_?(fwd|bwd)|attn|attention"
 )
+# Of kernels for float32, those that multiply on tensor cores.
+TF32_KERNELS = r"(?i)tf32|xf32|tensorop|s1688|^nvjet"
+# Libraries turn images into channels_last and back with these, around each convolution.
+LAYOUT_KERNELS = r"(?i)nchwToNhwc|nhwcToNchw|batched_transpose|tensorTransformGeneric"
 NO_ARITHMETIC_KERNELS = r"^triton_(poi|red|per|for)_|fbgemm|reshape_and_cache|merge_attn"

@@ -5,6 +5,7 @@ import attrs
 from collector.analysis.findings.finding import Finding, ranked
 from collector.analysis.findings.registry import RULES
 from collector.analysis.model.model import Model
+from collector.analysis.model.savings import partly
 from collector.analysis.reading.dataset import Dataset
 
 
@@ -30,7 +31,7 @@ def _answer(dataset: Dataset) -> Answer:
         try:
             for result in rule(model):
                 if isinstance(result, Finding):
-                    findings.append(_with_share(result, model))
+                    findings.append(_completed(result, model))
                 else:
                     not_checked.append(result)
         except Exception as error:  # damaged data must not hide what the other rules find
@@ -41,7 +42,9 @@ def _answer(dataset: Dataset) -> Answer:
     )
 
 
-def _with_share(finding: Finding, model: Model) -> Finding:
-    if finding.share is not None or not finding.cost_ns:
+def _completed(finding: Finding, model: Model) -> Finding:
+    """Most rules measure only time that the job waits through, so all of that can be saved."""
+    if not finding.cost_ns:
         return finding
-    return attrs.evolve(finding, share=finding.cost_ns / model.wall_ns)
+    share = finding.cost_ns / model.wall_ns if finding.share is None else finding.share
+    return attrs.evolve(finding, share=share, saving=finding.saving or partly(min(share, 1)))

@@ -15,9 +15,11 @@ DIVERGENCE, SPIKE = "divergence", "loss spike"
 SLOW_STEPS, SLOWDOWN, SLOW_RANK, IDLE = "slow steps", "slowdown", "slow rank", "idle device"
 THROTTLING, SHARED_DEVICE, DEVICE_ERROR = "throttling", "shared device", "device error"
 COPY, RESTART = "copy", "restart"
+PRECISION, ATTENTION, FUSION, ALIGNMENT = "precision", "attention", "fusion", "alignment"
+OPTIMIZER, LAYOUT, SLOW_KERNEL = "optimizer", "layout", "slow kernel"
 
 MAX_LISTED = 20  # steps or ranks
-# Those that cost time stand between NAN and LEAK, the most expensive first. The machine's time is
+# Those that cost time stand between NAN and LEAK, by what their fixes save. The machine's time is
 # in their costs too, and is not the job's fault.
 _ORDER = {FAULT: -2, DEVICE_ERROR: -2, NAN: -1, DIVERGENCE: -1, SPIKE: -1}
 _ORDER |= {LEAK: 1, Activity.MACHINE: 2, LOSS: 3}
@@ -35,6 +37,10 @@ def _share(share: float | None) -> float | None:
     return None if share is None else round(min(float(share), 1), 4)
 
 
+def _saving(saving: tuple[float, float] | None) -> tuple[float, float] | None:
+    return saving and (round(min(max(saving[0], 0), 1), 4), round(min(max(saving[1], 0), 1), 4))
+
+
 def _figures(figures: Mapping[str, float]) -> dict[str, float]:
     return {n: _whole(each) if n.endswith("_ns") else float(each) for n, each in figures.items()}
 
@@ -44,7 +50,8 @@ class Finding:
     """One thing that is wrong with a run: its cause, location and cost, and what to try.
 
     `cost_ns` is the time that it cost in all, and `share` that as a share of wall time. They are 0
-    and None if its cost is not time. `where` is `path:line`, or None, and `user_where` the
+    and None if its cost is not time. `saving` has the least and the most of that wall time which
+    its fix saves, or is None. `where` is `path:line`, or None, and `user_where` the
     innermost line in the user's own files. `steps` and `ranks` are empty if it is about all of
     them. `figures` has the numbers of its text, by name.
     """
@@ -59,6 +66,7 @@ class Finding:
     steps: tuple[int, ...] = attrs.field(default=(), converter=_listed)
     ranks: tuple[int, ...] = attrs.field(default=(), converter=_listed)
     share: float | None = attrs.field(default=None, converter=_share)
+    saving: tuple[float, float] | None = attrs.field(default=None, converter=_saving)
     user_where: str | None = attrs.Factory(lambda own: locations.user_where(own.where), True)
     figures: dict[str, float] = attrs.field(factory=dict, converter=_figures, hash=False)
     _subject: Subject = attrs.field(default=(), repr=False, eq=False)
@@ -98,9 +106,9 @@ def ranked(findings: list[Finding]) -> list[Finding]:
         same = (n for n in findings if n.kind in better and n._subject == each._subject != ())
         return any(other.cost_ns >= each.cost_ns / 3 for other in same)
 
-    def order(each: Finding) -> tuple[int, int]:
+    def order(each: Finding) -> tuple[int, float, int]:
         kind = each.cause if each.cause == Activity.MACHINE else each.kind
-        return _ORDER.get(kind, 0), -each.cost_ns
+        return _ORDER.get(kind, 0), -sum(each.saving or ()), -each.cost_ns
 
     return sorted((each for each in findings if not is_told_better(each)), key=order)
 

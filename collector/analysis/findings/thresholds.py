@@ -62,6 +62,42 @@ class DeviceLimits:
     SHORT_GAP_NS = 30_000
 
 
+class FlawLimits:
+    """Work that a known fix makes cheaper. It is the middle of the saving's range that counts."""
+
+    ON_DEVICE_SAVING, ON_HOST_SAVING = 0.1, 0.15
+    NEAR_THE_BOUND = 0.5  # of the step time that its operators must take, for a job to be near that
+
+
+class FusionLimits:
+    """Chains of element-wise operators."""
+
+    LEAST_LINKS, LEAST_ELEMENTS = 3, 1 << 14
+    SIZE_RATIO = 4  # of the largest tensor of a chain to the smallest that counts as a link
+    VIEW_NS = 50_000  # an unknown operator that takes less on a CPU ends no chain
+    SHOWN = 0.15  # of the hottest function's time, for another to be named
+
+
+class OptimizerLimits:
+    """An embedding table that is updated whole."""
+
+    ROWS_READ = 0.05  # in one step
+
+
+class AlignmentLimits:
+    """Sizes that tensor cores do not like."""
+
+    LEAST_SIZE = 32  # a smaller one is no better for being padded
+    ON_HOST_SHARE = 0.25  # of the time in operators, from which a job on a CPU is warned
+
+
+class SlowKernelLimits:
+    """Shares of its bound below which a call is told of."""
+
+    ON_DEVICE_OF_BOUND, ON_HOST_OF_BOUND = 0.1, 0.03
+    LEAST_CALL_NS = 100_000
+
+
 class SlowStepLimits:
     """Steps that take far longer than the usual one."""
 

@@ -15,6 +15,7 @@ from collector.analysis.model.coverage import OwnCost, own_cost, sampled_clients
 from collector.analysis.model.hardware.utilisation import Utilisation, utilisation
 from collector.analysis.model.model import Model
 from collector.analysis.model.range_time import has_only_ranges, range_shares
+from collector.analysis.model.savings import Saving
 from collector.analysis.reading.dataset import Dataset, Selection
 from collector.analysis.tables import pooled
 from collector.analysis.views import scope
@@ -24,6 +25,7 @@ from collector.analysis.views.hottest_lines import hottest_lines
 from collector.analysis.views.idle import IdleView, idle_lines, idle_view
 from collector.analysis.views.table_text import wrapped
 from collector.text.printable import printable, shortened
+from collector.text.units import percent_range
 
 SHOWN_EVIDENCE, SHOWN_RANGES = 9, 5
 
@@ -117,6 +119,12 @@ def _time_sentences(model: Model) -> Iterator[str]:
         yield f"Of {whose} time{'' if is_narrowed else ', set-up included'}: {', '.join(shares)}."
 
 
+def saving_text(saving: Saving) -> str:
+    if round(100 * saving[1]) == 0:
+        return "Saves no time here."
+    return f"Saves {percent_range(*saving)} of the time."
+
+
 def finding_lines(findings: list[Finding], width: int, *, is_brief: bool = False) -> Iterator[str]:
     """Numbered. Users' lines are long, and are never broken in a word."""
 
@@ -131,6 +139,7 @@ def finding_lines(findings: list[Finding], width: int, *, is_brief: bool = False
             for each in finding.evidence[:SHOWN_EVIDENCE]:
                 yield from paragraph(each, "   ")
             yield from paragraph(f"Try: {finding.advice}", "   ") if finding.advice else ()
+            yield from paragraph(saving_text(finding.saving), "   ") if finding.saving else ()
 
 
 def explanation_lines(view: Explanation, width: int) -> Iterator[str]:

@@ -6,15 +6,14 @@ Only what is listed here is read. The rest of an environment may hold secrets.
 import json
 import os
 import platform
-import re
 import sys
-from pathlib import Path
 
 import torch
 
 from collector.client.instrument import Instrument, ignoring
+from collector.formats.cpuinfo import processor
 from collector.frameworks.pytorch.device.accelerator import accelerator_in_use
-from collector.vocabulary.names import DEVICE_NAME, SETTINGS
+from collector.vocabulary.names import CPU_SPEEDS, CPU_SPEEDS_VARIABLE, DEVICE_NAME, SETTINGS
 
 PACKAGES = (
     *("torch", "numpy", "triton", "torchvision", "transformers", "tokenizers", "accelerate"),
@@ -52,6 +51,10 @@ class Settings:
             self.is_told = True
             found = {name: str(value)[:MAX_CHARS] for name, value in _read().items()}
             self._instrument.add_fact(SETTINGS, json.dumps(found))
+            # A launcher may have taken them to a host with another processor.
+            speeds = os.environ.get(CPU_SPEEDS_VARIABLE, "")
+            if speeds.startswith(json.dumps({"processor": found.get("processor")})[:-1]):
+                self._instrument.add_fact(CPU_SPEEDS, speeds)
 
 
 def _read() -> dict[str, object]:
@@ -63,10 +66,9 @@ def _read() -> dict[str, object]:
         with ignoring(RuntimeError):  # torch refuses where its old and new flags are mixed
             found[name] = read()
     found |= {name: os.environ[name] for name in VARIABLES if name in os.environ}
-    with ignoring(OSError, AttributeError), Path("/proc/cpuinfo").open() as file:
+    with ignoring(OSError, AttributeError):
         found["cores"] = len(os.sched_getaffinity(0))
-        if model := re.search(r"model name\s*: (.+)", file.read(4096)):
-            found["processor"] = model[1]
+        found["processor"] = processor().name
     if (used := accelerator_in_use()) is not None:
         found[DEVICE_NAME] = getattr(used.module, "get_device_name", lambda: used.name)()
     return found

@@ -9,6 +9,7 @@ from collector.analysis.model.locations import Hotspot
 from collector.analysis.model.loop import Spent, StepSet
 from collector.analysis.model.model import Model
 from collector.analysis.model.samples import SAMPLE_NS
+from collector.analysis.model.savings import Saving, partly, saving_across_ranks
 from collector.text.units import duration
 from collector.vocabulary.activities import Activity
 
@@ -90,4 +91,16 @@ def worded(model: Model, cost: HostCost, cause: Cause, *evidence: str, when: str
     figures = {"time_ns": cost.ns, "step_ns": model.step_ns}
     fields = {"cost_ns": cost.total_ns, "share": share, "figures": figures}
     fields["ranks"] = [cost.steps.loop.rank] * cost.is_of_one_rank
-    return caused(activity, headline, cause, *evidence, **fields)
+    return caused(
+        activity, headline, cause, *evidence, saving=_saving(model, cost, share), **fields
+    )
+
+
+def _saving(model: Model, cost: HostCost, share: float) -> Saving:
+    """Nothing is saved in a step in which another rank is as late without that cost."""
+    by_step = {each.loop: each.series(cost.spot.subject) for each in model.judged}
+    mean_ns = sum(int(each.sum()) for each in by_step.values()) / model.step_count
+    if model.arrivals and mean_ns and not cost.is_of_one_rank:
+        share = cost.ns / mean_ns * saving_across_ranks(model, by_step)
+    low, high = partly(share)
+    return low * (not model.lacks_kernels or cost.spot.activity in BETWEEN_STEPS), high

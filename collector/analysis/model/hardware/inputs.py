@@ -5,6 +5,8 @@ import json
 import re
 from typing import NamedTuple
 
+from collector.analysis.reading.shape_text import elements
+
 Shape = list[int]
 
 
@@ -27,6 +29,7 @@ class Inputs(NamedTuple):
     dtypes: list[str]
     values: list[str]
     nonzeros: list[str]  # how many elements a sparse tensor stores, or `?`. Empty for a dense one
+    listed_elements: int = 0  # of the first input, if that is a list of tensors
 
     @classmethod
     def parse(cls, shapes: str, dtypes: str, details: str) -> "Inputs":
@@ -35,7 +38,8 @@ class Inputs(NamedTuple):
         except (ValueError, TypeError, RecursionError):
             texts = {}
         values, nonzeros = (_split(str(texts.get(key, ""))) for key in ("values", "nonzeros"))
-        return cls(list(map(numbers_in, _split(shapes))), _split(dtypes), values, nonzeros)
+        listed = elements(shapes.partition(";")[0]) if shapes.startswith("[") else 0
+        return cls(list(map(numbers_in, _split(shapes))), _split(dtypes), values, nonzeros, listed)
 
 
 def numbers_in(text: str) -> Shape:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from collector.cache import CACHE_VARIABLE, cache_folder
 from collector.client.instrument import (
     ignoring,
     let_through,
@@ -20,7 +21,6 @@ from collector.client.instrument import (
 )
 from collector.errors import CollectorError
 
-CACHE_VARIABLE = "COLLECTOR_CACHE"
 TIMEOUT_S = 600
 RETRY_AFTER_S = 600  # so that the ranks and workers of one job do not each repeat a failure
 
@@ -61,7 +61,7 @@ def _library(source: Path, flags: list[str]) -> Path:
     identity = [torch.__version__, torch.version.git_version, os.uname().machine, *flags]
     key = hashlib.sha256(b"".join([repr(identity).encode(), *map(Path.read_bytes, sources)]))
     name = f"{source.stem}-{key.hexdigest()[:16]}.so"
-    wanted = _cache()
+    wanted = cache_folder()
     try:
         return _cached(wanted / name, source, flags)
     except OSError as error:
@@ -77,11 +77,6 @@ def _library(source: Path, flags: list[str]) -> Path:
             warn_once("cache", f"{problem}, so {spare} is used. Set ${CACHE_VARIABLE} to a folder.")
             return library
     raise BuildError(f"{problem}. Set ${CACHE_VARIABLE} to a folder")
-
-
-def _cache() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "collector")
-    return Path(os.environ.get(CACHE_VARIABLE) or default).absolute()
 
 
 def _flags() -> list[str]:

@@ -1,0 +1,37 @@
+"""Runs one form of a pair, or times `both` by turns: `python -m ... MODULE.FUNCTION FORM`."""
+
+import importlib
+import json
+import statistics
+import sys
+import time
+
+import torch
+
+LEAST_STEPS, LEAST_S, TURNS = 14, 0.8, 5
+
+
+def timed(step, least_steps, least_s):
+    """The median step, in seconds."""
+    lengths = []
+    while len(lengths) < least_steps or sum(lengths) < least_s:
+        began = time.perf_counter()
+        step()
+        lengths.append(time.perf_counter() - began)
+    return statistics.median(lengths)
+
+
+def main(job, form):
+    module, name = job.split(".")
+    make = getattr(importlib.import_module(f"tests.casebook.pairs.{module}"), name)
+    torch.manual_seed(0)
+    if form != "both":
+        timed(make(form == "fixed"), LEAST_STEPS, LEAST_S)
+        return
+    steps = make(False), make(True)
+    turns = [[timed(each, 4, LEAST_S / TURNS) for each in steps] for _ in range(TURNS)]
+    print(json.dumps([statistics.median(each) for each in zip(*turns, strict=True)]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
