@@ -8,13 +8,13 @@ import re
 from collector.vocabulary.warnings import Loss
 
 _LOSS = re.compile(
-    r"Not all CUDA events|CUPTI events might be missing|buffer overflow|size limit on recording"
+    r"CUPTI events might be missing|buffer overflow|size limit on recording"
     r"|\b(events|records)\b[\w ]* (dropped|lost)\b(?!:)"
     r"|\b(dropped|lost):?\s+[1-9]|[1-9][0-9,]* incomplete records",
     re.IGNORECASE,
 )
 _NOTHING = re.compile(r"(?<![0-9,])\b(0|no) [\w ]*(events|records)", re.IGNORECASE)
-# Such as NVTX's, which it says whenever a range is open as the capture ends.
+# It says so of whole captures too, as when a range is open or a process goes on at the end.
 _DOUBT = re.compile(r"Not all [\w ]+ events might have been collected")
 _MOST_CHARS = 300
 

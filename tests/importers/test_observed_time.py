@@ -180,7 +180,7 @@ def test_tensorflows_kernels_are_summed_by_their_operators_type():
 @pytest.mark.parametrize(
     ("text", "kind"),
     [
-        ("Not all CUDA events might have been collected.", "loss"),
+        ("Not all CUDA events might have been collected.", "note"),
         ("CUPTI dropped 744568 records. Some CUPTI events might be missing.", "loss"),
         ("Number of incomplete CUPTI events dropped: \t17.", "loss"),
         ("Not all NVTX events might have been collected.", "note"),

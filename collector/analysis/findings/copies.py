@@ -5,6 +5,7 @@ import collections
 from collector.analysis.findings.finding import COPY, Finding
 from collector.analysis.findings.registry import Results, rule
 from collector.analysis.findings.thresholds import MOST, DeviceLimits
+from collector.analysis.model.device_time import BUSY
 from collector.analysis.model.model import Model
 from collector.analysis.reading.sums import sums
 from collector.analysis.reading.totals import totals
@@ -16,6 +17,10 @@ from collector.vocabulary.frameworks import Call
 _COPIES = (
     "only copies",
     "Copy less, or on another stream while it computes, which needs pinned memory.",
+)
+_TOO_LITTLE_WORK = (
+    "Copy less: keep the data on the device, or send it in a smaller type. It computes for only "
+    "{}, so overlapping the two can save no more than that."
 )
 _WAITS = {
     Call.ASYNC_COPY: (
@@ -34,7 +39,10 @@ def exposed_copies(model: Model) -> Results:
     ns, step_ns = model.on_device.get(Activity.COPYING, 0), model.device_step_ns
     if ns >= DeviceLimits.COPYING_SHARE * step_ns:
         of = "each step" if model.has_steps else "the time"
-        does, advice = _words(model)
+        does, advice = words = _words(model)
+        work_ns = sum(model.on_device.get(each, 0) for each in BUSY if each != Activity.COPYING)
+        if words == _COPIES and work_ns < DeviceLimits.HIDDEN_COPIES_SHARE * ns:
+            advice = _TOO_LITTLE_WORK.format(duration(work_ns))
         yield Finding(
             kind=COPY,
             cause=Activity.COPYING,

@@ -3,12 +3,13 @@
 import attrs
 import numpy as np
 
-from collector.analysis.findings.causes.idle import PARTS, idle_cause, tracer_caveat
+from collector.analysis.findings.causes.idle import PARTS, idle_cause, idle_caveat
 from collector.analysis.findings.finding import IDLE, Finding, caused
 from collector.analysis.findings.registry import Results, rule
 from collector.analysis.findings.thresholds import DeviceLimits as Limit
 from collector.analysis.model.idle import Idle
 from collector.analysis.model.model import Model
+from collector.analysis.model.trace_facts import is_thinned
 from collector.analysis.model.unseen_device import unknown_ns
 from collector.text.units import counted, duration
 from collector.vocabulary.activities import Activity
@@ -27,8 +28,9 @@ def idle_device(model: Model) -> Results:
     unknown = max(map(unknown_ns, model.devices), default=0)
     if unknown >= Limit.UNKNOWN_SHARE * model.wall_ns:
         yield (
-            f"The device, for {duration(unknown)} in which it had work that the trace lacks: from "
-            "before its start, or of launches without kernels. That time is unknown, not idle."
+            f"The device, for {duration(unknown)} in which it may have had work that the trace "
+            "lacks: from before its start, or of launches without kernels. That time is unknown, "
+            "not idle."
         )
     for activity in notable_idle_parts(model):
         yield _finding(model, activity)
@@ -48,9 +50,10 @@ def _finding(model: Model, activity: Activity) -> Finding:
     other, seen = model.other_work.get(idle.loop), len(idle.device.numbers)
     count = max(idle.device.steps.size - (other.steps if other else 0), seen)
     headline, cause = _headline(model, idle, activity), idle_cause(idle, activity)
-    if caveat := tracer_caveat(idle.loop, activity):
+    if caveat := idle_caveat(idle, activity):
         headline += f" {caveat}"
-        cause = attrs.evolve(cause, advice=f"{_TIME_IT} {cause.advice}")
+        if not is_thinned(idle.loop.dataset, idle.loop.client):
+            cause = attrs.evolve(cause, advice=f"{_TIME_IT} {cause.advice}")
 
     evidence = f"It is idle {model.on_device[Activity.IDLE] / step_ns:.0%} in all"
     if len(model.devices) > 1:
@@ -80,7 +83,7 @@ def _headline(model: Model, idle: Idle, activity: Activity) -> str:
     is_even = usual_ns >= own_ns / len(by_window) / 2
     traced = "traced " * (idle.loop in model.other_work)
     of = f"each {traced}step" if device.has_steps and is_even else f"the {traced}time"
-    at_most = "up to " if tracer_caveat(idle.loop, activity) else ""
+    at_most = "up to " if idle_caveat(idle, activity) else ""
     text = f"The device is idle for {at_most}{ns / step_ns:.0%} of {of} {PARTS[activity][1]}: "
     text += f"{duration(ns)} of {duration(step_ns)}"
     if is_even or not device.has_steps:
@@ -100,5 +103,5 @@ def _other_steps(model: Model) -> str:
     return (
         f"The device in {counted(other.steps, 'step')}{whose} without kernels, which take "
         f"{duration(other.step_ns)} where the traced ones take {duration(other.traced_ns)}. The "
-        "idle share is only of the traced steps. Record others with --steps."
-    )
+        "idle share is only of the traced steps."
+    ) + " Record others with --steps." * (not model.whole.is_imported)

@@ -34,7 +34,9 @@ def what_is_missing(model: Model) -> Results:
         return
     loops = [each.loop for each in model.judged]
     is_a_trace = all(client.imported for client in whole.clients)
-    count = max(int(np.sum(~each.steps.is_warm_up)) for each in model.loops)
+    count = max(
+        int(np.sum(~(each.steps.is_warm_up | each.steps.is_partial))) for each in model.loops
+    )
     if not (model.has_steps and loops[0].steps.is_on_the_host):
         in_a_trace = "Call the profiler's step(), or put each in a range named like `step 3`."
         how = in_a_trace if is_a_trace else "Mark them with collector.step()."

@@ -58,6 +58,7 @@ class DeviceLimits:
 
     IDLE_PART_SHARE, IDLE_SHARE = 0.1, 0.2  # for one cause, or else for all together
     COPYING_SHARE = 0.1
+    HIDDEN_COPIES_SHARE = 0.25  # of the copies, which kernels must be able to hide for that to help
     UNKNOWN_SHARE = 0.01  # from which time whose kernels a trace may lack is told
     SHORT_GAP_NS = 30_000
 

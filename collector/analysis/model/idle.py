@@ -5,6 +5,8 @@ the task only waited for its turn. A wait of the host's that empties the queue g
 that the host had, so as much of the idle time after it is charged to that wait.
 """
 
+import collections
+
 import attrs
 import numpy as np
 
@@ -14,10 +16,13 @@ from collector.analysis.model.idle_sample import IdleSample, sample_of
 from collector.analysis.model.locations import Hotspot
 from collector.analysis.model.loop import Loop, Spent
 from collector.analysis.model.operators import spans_during
+from collector.analysis.model.trace_facts import is_thinned
 from collector.analysis.reading.columns import Columns, pick
 from collector.intervals import NO_TIMES, Intervals, Mask, Times
 from collector.vocabulary.activities import LAUNCH_GAPS, SLOWED_BY_TRACERS, Activity
 from collector.vocabulary.kinds import NONE
+
+LONG_GAP_NS = 2_000_000  # a tracer adds microseconds to a call, and makes no such gap
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -32,6 +37,8 @@ class Idle:
     kernels: int = 0  # and copies
     kernel_ns: float = 0  # their median
     queued_ns: Times = NO_TIMES  # the length of each gap, after its kernel was launched
+    in_long_gaps: frozenset[Activity] = frozenset()  # the parts that are mostly in such gaps
+    longest_ns: int = 0  # of the gaps that were read
 
     @property
     def loop(self) -> Loop:
@@ -52,10 +59,9 @@ def idle_of(device: DeviceSteps) -> Idle:
     causes = _Causes(
         loop, Host(loop, spans, time.device), sample, _time_of(spans, is_its & ~is_copy)
     )
-    causes.divide(
-        gaps=sample.when.without(_time_of(spans, is_its)),
-        others_work=_time_of(spans, ~is_its & ~is_copy & (spans["device"] != NONE)),
-    )
+    gaps = sample.when.without(_time_of(spans, is_its))
+    if not is_thinned(loop.dataset, loop.client):  # else a gap may be full of what was taken out
+        causes.divide(gaps, _time_of(spans, ~is_its & ~is_copy & (spans["device"] != NONE)))
     weights = +causes.parts or Spent({Hotspot(Activity.UNKNOWN): 1})
     parts = +_divided(int(as_it_ran_ns.sum()), weights)
     data = Hotspot(Activity.DATA)
@@ -72,6 +78,8 @@ def idle_of(device: DeviceSteps) -> Idle:
         kernels=round(len(lengths) / sample.share),
         kernel_ns=float(np.median(lengths)) if len(lengths) else 0,
         queued_ns=causes.queued_ns,
+        in_long_gaps=frozenset(+causes.long_less_short_ns),
+        longest_ns=int(gaps.lengths.max(initial=0)),
     )
 
 
@@ -126,6 +134,7 @@ class _Causes:
         self.parts, self.after_drains = Spent(), Spent()
         self.times: dict[Hotspot, Intervals] = {}
         self.queued_ns: Times = np.empty(0, np.int64)
+        self.long_less_short_ns = collections.Counter[Activity]()  # by the length of its gaps
 
     def divide(self, gaps: Intervals, others_work: Intervals) -> None:
         beside, gaps = gaps.within(others_work), gaps.without(others_work)
@@ -145,18 +154,21 @@ class _Causes:
         """The time before each `task` was launched. The `waits` have drained the queue."""
         host = self._host
         pieces = waited.cut_at(*self._loop.overheads.values(), waits, *host.edges())
-        spots, spot = host.hotspots(pieces, task[waited.row_at(pieces.start)])
+        gap = waited.row_at(pieces.start)
+        spots, spot = host.hotspots(pieces, task[gap])
         could_hide = np.array([each.activity in _HIDDEN for each in spots], bool)[spot]
         drained_ns, wait = _drained(pieces, could_hide, waits, self._working)
         all_ns, drained_ns = (
             self._weighed(pieces.start, ns) for ns in (pieces.lengths, drained_ns)
         )
+        signed_ns = np.where(waited.lengths[gap] >= LONG_GAP_NS, all_ns, -all_ns)
         for number in np.unique(spot).tolist():
             own, when = spot == number, pieces.select(spot == number)
             parts = host.by_samples(spots[number], when)
             drained = int(drained_ns[own].sum())
             self.parts.update(_divided(int(all_ns[own].sum()) - drained, parts))
             self.after_drains.update(_divided(drained, parts))
+            self.long_less_short_ns[spots[number].activity] += int(signed_ns[own].sum())
             self.times |= dict.fromkeys(parts, when)
         for number, ns in enumerate(np.bincount(wait + 1, drained_ns)[1:].tolist()):
             if ns:

@@ -132,6 +132,10 @@ class Host:
             Activity.LAUNCHES,
         ]
         overhead, is_operator = self._loop.overhead_at(pieces.start), self._is_operator[span]
+        # A short call of a device's collective only launches it, and waits for no other rank.
+        is_short_call = is_operator & (own_ns < LONG_OPERATOR_NS)
+        is_short_call &= overhead == OVERHEADS.index(Activity.COMMUNICATION)
+        overhead[is_short_call & self._has_only_device_collectives(pieces.start)] = NONE
         tests = [
             self._is_start_up[span],
             is_operator & (own_ns >= LONG_OPERATOR_NS),
@@ -155,6 +159,14 @@ class Host:
         )
         numbers = np.array([spots.setdefault(each, len(spots)) for each in found], np.int64)
         return list(spots), numbers[np.searchsorted(keys, key_of_each)]
+
+    def _has_only_device_collectives(self, times: Times) -> Mask:
+        """For each time, whether a collective that is called then runs on a device."""
+        dataset = self._loop.dataset
+        if not dataset.has_device_collectives:
+            return np.zeros(len(times), bool)
+        is_on_the_host = dataset.labels.means(Call.HOST_COLLECTIVE)
+        return ~self._loop.time_of(is_on_the_host, Activity.OPERATORS).holds(times)
 
     def _location(self, label: int, site: int) -> Location:
         name = None if label == NONE else self._loop.dataset.labels["name"][label].as_py()

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
+from collector.analysis.model.host_spans import meanings
 from collector.analysis.model.locations import Location, locations
 from collector.analysis.model.model import Model
 from collector.analysis.model.processes import MAIN, OTHER_THREAD, processes
@@ -30,7 +31,7 @@ from collector.vocabulary.activities import Activity
 from collector.vocabulary.frameworks import Call
 from collector.vocabulary.kinds import NONE
 
-_OPERATOR, _PYTHON, _KERNEL, _WAIT = range(4)
+_OPERATOR, _PYTHON, _KERNEL, _WAIT, _DEVICE_WAIT = range(5)
 _FOREVER_NS = 1 << 62
 IN_OPERATORS = (Activity.OPERATORS, Activity.BACKWARD)
 WAITS = (Activity.WAITING, Activity.IDLE)  # an idle thread only waits for others
@@ -162,6 +163,12 @@ class _Ledger:
             if self.locations[client].catalog.has_lines:
                 yield client, own | {"is_main": self.processes[client].is_main(own["thread"])}
 
+    def beyond_autograds_thread(self, client: int, period: int, ns: int) -> int:
+        """What is left of a wait for that thread, whose own time is in its operators' lines."""
+        counted_ns = min(ns, self.on_autograds_thread[client, period])
+        self.on_autograds_thread[client, period] -= counted_ns
+        return ns - counted_ns
+
     def time_of(self, client: int, is_main: bool, stack: Stack) -> LineTime:
         role, location = self.processes[client].role, self.locations[client].of(stack)
         role = OTHER_THREAD if role == MAIN and not is_main else role
@@ -187,6 +194,8 @@ def _add_spans(dataset: Dataset, ledger: _Ledger) -> None:
     labels = dataset.labels
     sort = np.where(labels.means(Activity.OPERATORS), _OPERATOR, _PYTHON)
     sort[labels.means(Call.PYTHON_WAIT) & labels.is_kind("range")] = _WAIT
+    if dataset.is_imported:
+        sort[dataset.once(meanings)[Activity.DEVICE_WAIT]] = _DEVICE_WAIT
     wanted = ~labels.is_kind("step")
     if not any(each.catalog.is_by_function for each in ledger.locations):
         wanted &= ~labels.is_kind("range", "module")
@@ -207,7 +216,10 @@ def _add_spans(dataset: Dataset, ledger: _Ledger) -> None:
             yield from (own for _, own in ledger.by_process(chunk))
 
     keys = ("client", "site", "sort", "is_main", "period")
-    for (client, number, kind, is_main, period), (_, ns) in sums(chunks(), keys, "self_ns").items():
+    by_key = sums(chunks(), keys, "self_ns")
+    # The thread that steps comes last, when the work that autograd's has done for it is known.
+    for key in sorted(by_key, key=lambda each: each[keys.index("is_main")]):
+        (client, number, kind, is_main, period), (_, ns) = key, by_key[key]
         catalog = ledger.locations[client].catalog
         site = catalog.site(number)
         if not catalog.sites or (kind in (_PYTHON, _WAIT) and not catalog.is_by_function):
@@ -216,7 +228,10 @@ def _add_spans(dataset: Dataset, ledger: _Ledger) -> None:
             ledger.time_of(client, True, site.stack).device_ns += ns
         elif not site.stack.samples_kernels:  # collector's own time is in no line
             ledger.on_autograds_thread[client, period] += ns * (site.is_backward and not is_main)
+            if kind == _PYTHON and is_main and site.stack.runs_backward:
+                ns = ledger.beyond_autograds_thread(client, period, ns)
             activity = {
+                _DEVICE_WAIT: Activity.WAITING,
                 _OPERATOR: Activity.BACKWARD if site.is_backward else Activity.OPERATORS,
                 _WAIT: Activity.WAITING if is_main else Activity.IDLE,
             }.get(kind, Activity.PYTHON)
@@ -242,10 +257,7 @@ def _add_samples(dataset: Dataset, ledger: _Ledger) -> None:
             calls_operators = lines.of(stack).line in lines.operator_lines
             may_be_an_operator = calls_operators and not stack.waits_for_others
             if is_recorded and stack.runs_backward:
-                # As far as it waits for autograd's thread, that time is in the operators' lines.
-                counted_ns = min(ns, ledger.on_autograds_thread[client, period])
-                ledger.on_autograds_thread[client, period] -= counted_ns
-                ns -= counted_ns
+                ns = ledger.beyond_autograds_thread(client, period, ns)
         activity = Activity.UNSPLIT if may_be_an_operator and not is_recorded else activity
         ledger.add(client, bool(is_main), stack, period, activity, ns)
 

@@ -77,8 +77,9 @@ class Model:
 
     @functools.cached_property
     def past_warm_up(self) -> list[StepSet]:
-        """Those after the warm-up. If nothing else is chosen, the warm-up itself."""
-        return [each.preferring(~each.loop.steps.is_warm_up) for each in self.chosen_steps]
+        """The whole ones after the warm-up. If nothing else is chosen, the others themselves."""
+        whole = (each.preferring(~each.loop.steps.is_partial) for each in self.chosen_steps)
+        return [each.preferring(~each.loop.steps.is_warm_up) for each in whole]
 
     @functools.cached_property
     def judged(self) -> list[StepSet]:

@@ -14,6 +14,7 @@ from collector.analysis.model.processes import MAIN, processes
 from collector.analysis.model.recording import folding
 from collector.analysis.model.recording.overhead import recorded, usual_lengths
 from collector.analysis.model.step_spans import step_windows
+from collector.analysis.model.trace_facts import partial_steps
 from collector.analysis.model.tracing.cost import disturbances
 from collector.analysis.model.tracing.traced import own_stalls
 from collector.analysis.model.without_steps import whole_processes
@@ -47,6 +48,7 @@ class Steps:
     stalled_ns: Times = _ZEROS  # collector held the thread up
     slowed_ns: Times = _ZEROS  # recording operators or kernels slowed the host
     is_warm_up: Mask = _FALSE
+    is_partial: Mask = _FALSE  # a trace's end has cut it short or drawn it out
     is_usual: Mask = _TRUE  # false if a flight recorder kept it for being slow
     has_operators: Mask = _TRUE
     has_kernels: Mask = _FALSE
@@ -123,7 +125,7 @@ def _of_the_host(dataset: Dataset, client: int, spans: Columns, devices: list[De
     elif devices and (np.diff(numbers) > 0).all():
         time_ns = _at_the_devices_pace(numbers, windows, spans["follows"], devices)
         table = attrs.evolve(table, time_ns=time_ns - slowed_ns)
-    return _with_warm_up(dataset, table, spans["follows"])
+    return _with_warm_up(dataset, client, table, spans["follows"])
 
 
 def _device_extents(numbers: Times, devices: list[DeviceWork]) -> tuple[Times, Times, Times]:
@@ -163,7 +165,7 @@ def _of_devices(dataset: Dataset, client: int, devices: list[DeviceWork]) -> Ste
         is_on_the_host=False,
         has_kernels=np.ones(len(numbers), bool),
     )
-    return _with_warm_up(dataset, table, follows)
+    return _with_warm_up(dataset, client, table, follows)
 
 
 def _cost_of_operators(numbers: Times, lengths: Times, has_operators: Mask) -> Times:
@@ -178,8 +180,9 @@ def _cost_of_operators(numbers: Times, lengths: Times, has_operators: Mask) -> T
     return cost_ns
 
 
-def _with_warm_up(dataset: Dataset, table: Steps, follows: Mask) -> Steps:
-    count = warm_up(table.numbers, table.time_ns)
+def _with_warm_up(dataset: Dataset, client: int, table: Steps, follows: Mask) -> Steps:
+    is_partial = np.isin(table.numbers, partial_steps(dataset, client))
+    count = warm_up(table.numbers[~is_partial], table.time_ns[~is_partial])
     is_usual = table.is_usual
     if folding.is_folded(dataset):
         is_usual = folding.is_latest(follows)
@@ -189,7 +192,7 @@ def _with_warm_up(dataset: Dataset, table: Steps, follows: Mask) -> Steps:
         count = 0
     is_warm_up = np.arange(len(table)) < count
     is_warm_up[1:] &= np.logical_and.accumulate(follows[1:])
-    return attrs.evolve(table, is_warm_up=is_warm_up, is_usual=is_usual)
+    return attrs.evolve(table, is_warm_up=is_warm_up, is_partial=is_partial, is_usual=is_usual)
 
 
 def warm_up(numbers: Times, time_ns: Times) -> int:

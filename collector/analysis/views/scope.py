@@ -63,9 +63,13 @@ def scope(model: Model) -> str:
     which = (
         f"step {numbers[0]:,}" if len(numbers) == 1 else f"steps {numbers[0]:,} to {numbers[-1]:,}"
     )
+    if model.whole.is_imported and len(numbers) <= numbers[-1] - numbers[0]:
+        which = f"{len(numbers):,} of {which}"
     text = f"This covers {which}{_whose(model)}"
     text += "" if first.loop.steps.is_on_the_host else ", as the device's kernels have them"
-    warm_up = chosen.only(~np.isin(chosen.rows, model.past_warm_up[0].rows))
+    left_out = chosen.only(~np.isin(chosen.rows, model.past_warm_up[0].rows))
+    is_partial = chosen.loop.steps.is_partial[left_out.rows]
+    warm_up = left_out.only(~is_partial)
     if earlier := len(_numbers(model.past_warm_up)) - len(numbers):
         text += (
             f", the latest. Slow steps were also looked for in {counted(earlier, 'earlier step')}"
@@ -75,6 +79,10 @@ def scope(model: Model) -> str:
         text += f" that took {duration(warm_up.time_ns.sum())}" * (warm_up.size > 1)
     if first.with_operators.size < first.size:
         text += f". Operators were recorded in {first.with_operators.size:,} of them"
+    for number in left_out.numbers[is_partial]:
+        text += (
+            f". Step {number:,} is left out, as it ends with the trace, and not as the others do"
+        )
     return f"{text}.{_on_the_device(model)}"
 
 

@@ -23,9 +23,11 @@ from collector.analysis.views.hardware import hardware_not_checked, hardware_sen
 from collector.analysis.views.hottest_lines import hottest_lines
 from collector.analysis.views.idle import IdleView, idle_lines, idle_view
 from collector.analysis.views.table_text import wrapped
-from collector.text.printable import printable, shortened
+from collector.text.printable import printable, shortened_apart
+from collector.vocabulary.activities import Activity
 
 SHOWN_EVIDENCE, SHOWN_RANGES = 9, 5
+LEAST_SHARE, WAITING_SHARE = 0.005, 0.2
 
 
 @attrs.frozen(kw_only=True)
@@ -103,18 +105,55 @@ def _time_sentences(model: Model) -> Iterator[str]:
     is_narrowed = attrs.evolve(model.chosen, ranks=None) != Selection()
     if phases := phase_shares(model):
         yield f"The host's time goes to: {phases}."
+        waiting = model.activities.get(Activity.DEVICE_WAIT, 0) / model.step_ns
+        if dataset.is_imported and waiting >= WAITING_SHARE:
+            yield f"Within those, it waits for the device for {waiting:.0%} of its time."
     for line in [each for each in hottest_lines(model) if each.location][:1]:
         of = "" if model.has_steps or is_narrowed or dataset.is_imported else " of all but imports"
         start = f"The hottest line has {line.share:.0%}{of} (mostly {line.mostly}), at {line.name}"
         yield f"{start}: {line.location.text}" if line.location.text else f"{start}."
-    if has_only_ranges(model) and (ranges := range_shares(model)[:SHOWN_RANGES]):
-        shares = (f"{shortened(name, 60)} {share:.0%}" for name, share in ranges)
-        yield f"The time goes to these ranges, without those inside them: {', '.join(shares)}."
-    if operators := pooled.operators(dataset, 3).to_pylist():
-        whose = "the recorded operators'" if sampled_clients(dataset) else "operators'"
-        whose = "the device's computing" if dataset.has_device_tasks else whose
-        shares = (f"{shortened(row['Operator'], 60)} {row['Share(%)']:.0f}%" for row in operators)
-        yield f"Of {whose} time{'' if is_narrowed else ', set-up included'}: {', '.join(shares)}."
+    if _is_mostly_in_ranges(model) and (ranges := range_shares(model)[:SHOWN_RANGES]):
+        whose = "The stepping thread's" if model.has_steps else "The busiest thread's"
+        yield f"{whose} time goes to these ranges, without those inside them: {_shares(ranges)}."
+    yield from _operator_sentences(model, is_narrowed)
+
+
+def _is_mostly_in_ranges(model: Model) -> bool:
+    """Whether a trace's operators and lines would leave most of its time untold."""
+    if not model.whole.is_imported or model.whole.has_device_tasks or hottest_lines(model):
+        return False
+    outside_ns = model.activities.get(Activity.OUTSIDE_OPERATORS, 0)
+    return has_only_ranges(model) or outside_ns > model.step_ns / 2
+
+
+def _operator_sentences(model: Model, is_narrowed: bool) -> Iterator[str]:
+    dataset, has_kernels = model.dataset, model.dataset.has_device_tasks
+    when = "" if is_narrowed or dataset.is_imported else ", set-up included"
+    if dataset.is_imported and has_kernels and model.has_steps and not is_narrowed:
+        # Kernels that were launched before the trace have neither a step nor an operator.
+        first = min(int(each.numbers.min()) for each in model.judged)
+        last = max(int(each.numbers.max()) for each in model.judged)
+        if (in_steps := dataset.narrowed(steps=((first, last),))).has_device_tasks and all(
+            each.has_steps for each in model.devices
+        ):
+            dataset = in_steps
+    shares = [
+        (n["Operator"], n["Share(%)"] / 100) for n in pooled.operators(dataset, 3).to_pylist()
+    ]
+    if not shares:
+        return
+    whose = "the recorded operators'" if sampled_clients(dataset) else "operators'"
+    whose = "the device's computing" if has_kernels else whose
+    yield f"Of {whose} time{when}: {_shares(shares)}."
+    types = set(dataset.labels["op_type"].filter(dataset.labels.is_kind("kernel")).to_pylist())
+    if dataset.is_imported and len({name in types for name, _ in shares}) > 1:
+        yield "A kernel goes by its own name where the trace does not tie it to an operator."
+
+
+def _shares(shares: list[tuple[str, float]]) -> str:
+    shares = shares[:1] + [each for each in shares[1:] if each[1] >= LEAST_SHARE]
+    names = shortened_apart([name for name, _ in shares], 60)
+    return ", ".join(f"{name} {share:.0%}" for name, (_, share) in zip(names, shares, strict=True))
 
 
 def finding_lines(findings: list[Finding], width: int, *, is_brief: bool = False) -> Iterator[str]:

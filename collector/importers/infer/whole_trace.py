@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from collector.importers.infer import nesting
+from collector.importers.infer.last_steps import mark_partial_step
 from collector.importers.infer.observed import add_observed
 from collector.importers.trace import Trace, nearest
 from collector.vocabulary.kinds import NONE
@@ -20,6 +21,7 @@ def finish(trace: Trace) -> None:
             _mark_steps(trace)
         _give_samples_steps(trace)
         add_observed(trace)
+        mark_partial_step(trace)
 
 
 def _doubt_durations(trace: Trace) -> None:

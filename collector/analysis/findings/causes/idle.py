@@ -9,8 +9,10 @@ from collector.analysis.model.coverage import has_unknown_cost
 from collector.analysis.model.idle import Idle
 from collector.analysis.model.locations import Hotspot
 from collector.analysis.model.loop import Loop, by_activity
+from collector.analysis.model.trace_facts import is_thinned
 from collector.text.units import duration
 from collector.vocabulary.activities import LAUNCH_GAPS, SLOWED_BY_TRACERS, Activity
+from collector.vocabulary.frameworks import Call
 
 # For each part: its name, and how "The device is idle" goes on.
 PARTS = {
@@ -60,6 +62,32 @@ def tracer_caveat(loop: Loop, activity: Activity) -> str | None:
     return None
 
 
+def part_name(loop: Loop, activity: Activity) -> str:
+    """As in PARTS. Only in PyTorch is the time outside operators known to be Python's."""
+    is_other_code = activity == Activity.PYTHON and _is_foreign(loop)
+    return str(Activity.OUTSIDE_OPERATORS) if is_other_code else PARTS[activity][0]
+
+
+def _is_foreign(loop: Loop) -> bool:
+    """Whether it is a trace without PyTorch's operators."""
+    is_imported = loop.dataset.clients[loop.client].imported
+    return bool(is_imported) and not loop.dataset.labels.means(Call.TORCH_OPERATOR).any()
+
+
+def idle_caveat(idle: Idle, activity: Activity) -> str | None:
+    """A sentence if that part of the idle time may be the recording's, and not the job's."""
+    loop = idle.loop
+    if is_thinned(loop.dataset, loop.client):
+        return "The trace lacks most of its events, and the device may have worked meanwhile."
+    if loop.dataset.clients[loop.client].imported:
+        is_long = activity in idle.in_long_gaps
+        if activity == Activity.UNKNOWN and is_long:
+            return None
+        if activity == Activity.PYTHON and loop.locations.catalog.has_lines and not is_long:
+            return "The trace's profiler slows each call of Python, and may have caused these gaps."
+    return tracer_caveat(loop, activity)
+
+
 def idle_cause(idle: Idle, activity: Activity) -> Cause:
     """For one part that the device has."""
     [(spot, all_ns)] = [n for n in by_activity(idle.parts).items() if n[0].activity == activity]
@@ -74,6 +102,15 @@ def idle_cause(idle: Idle, activity: Activity) -> Cause:
 def _cause(idle: Idle, spot: Hotspot) -> Cause:
     activity, location = spot
     call = f" ({location.span})" if location.span and location.line else ""
+    if is_thinned(idle.loop.dataset, idle.loop.client):
+        return Cause(spot, "", "Give the trace as the profiler wrote it.")
+    if activity == Activity.UNKNOWN and activity in idle.in_long_gaps:
+        return Cause(spot, f"The gaps last up to {duration(idle.longest_ns)}.", _ADVICE[activity])
+    if activity == Activity.PYTHON and _is_foreign(idle.loop):
+        if not location:
+            return Cause(spot, "", "Record what the host does then: put its work in ranges.")
+        advice = "If it is a first call, warm up before profiling. Else overlap it with kernels."
+        return Cause(spot, placed("The largest part is", location), advice)
     if activity in _DESCRIBED:
         cause = describe(idle.loop, spot, idle.times.get(spot, idle.device.steps.when))
         if activity == Activity.PYTHON and not (location and len(idle.loop.samples["stack"])):
@@ -93,7 +130,7 @@ def _cause(idle: Idle, spot: Hotspot) -> Cause:
         text += " about" * (idle.share_read < 1 and not idle.device.has_steps)
         text += f" {idle.kernels // len(idle.device.numbers):,} kernels and copies"
         text += f", whose median takes {duration(idle.kernel_ns)}"
-        text = placed(text + ", and most gaps are" * bool(location), location)
+        text = placed(text + ", and the largest part of the gaps is" * bool(location), location)
         return Cause(spot, text, "Use larger batches, torch.compile or CUDA graphs.")
     if activity == Activity.START_UP:
         advice = "Warm up before profiling: run the work once, and then start the profiler."
