@@ -59,7 +59,7 @@ def test_the_gaps_of_a_trace_that_lacks_most_operators_have_no_known_cause(strid
     idle, *losses = why(events)["findings"]
     assert idle["cause"] == ("unknown" if is_thinned else "python")
     assert ("up to" in idle["text"], len(losses)) == (is_thinned, is_thinned)
-    assert all("only 30 of at least 465 operators" in each["text"] for each in losses)
+    assert all("at least 435 operators" in each["text"] for each in losses)
 
 
 def test_backward_is_a_phase_before_torch_wrapped_its_nodes():

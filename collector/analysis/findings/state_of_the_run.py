@@ -10,6 +10,7 @@ from collector.analysis.model import machine
 from collector.analysis.model.arrivals import collectives
 from collector.analysis.model.coverage import folding, sampled_clients
 from collector.analysis.model.model import Model
+from collector.analysis.model.trace_facts import removed_operators
 from collector.text.units import counted, duration
 from collector.vocabulary.warnings import Loss
 
@@ -20,6 +21,17 @@ def missing_data(model: Model) -> Results:
         if isinstance(text, Loss):
             advice = "Mind that every figure lacks it."
             yield Finding(kind=LOSS, text=f"Data was lost. {sentence(text)}", advice=advice)
+
+
+@rule
+def thinned_trace(model: Model) -> Results:
+    if count := sum(removed_operators(model.whole, each.client) for each in model.loops):
+        yield Finding(
+            kind=LOSS,
+            text=f"Data was lost. By their ids, at least {count:,} operators were taken out of the "
+            "trace, and kernels may be missing too.",
+            advice="Mind that every figure lacks them.",
+        )
 
 
 @rule

@@ -8,7 +8,7 @@ from collector.importers.chrome.event_columns import Gatherer
 from collector.importers.chrome.threads import number_in, threads_of
 from collector.importers.infer import launches, nesting
 from collector.importers.infer.sites import add_sites
-from collector.importers.infer.thinning import note_thinning
+from collector.importers.infer.thinning import mark_thinning
 from collector.importers.trace import Columns, Trace, nearest
 from collector.vocabulary.kinds import NONE
 
@@ -44,7 +44,7 @@ def link(trace: Trace, gathered: Gatherer, ascend: Timeline, step_numbers: Rows)
         spans["step"] = nesting.step_at(start, starts, ends, numbers)
     if not ascend:
         launches.name_origins(trace, on_device)
-        note_thinning(trace, external, track)
+        mark_thinning(trace, external, track)
     add_sites(trace, track, gathered.columns("backward flows"))
 
     tracks = list(gathered.tracks)

@@ -5,12 +5,11 @@ import numpy as np
 from collector.importers.trace import Trace
 from collector.intervals import Times
 from collector.vocabulary.names import THINNED
-from collector.vocabulary.warnings import Loss
 
 LEAST_SIZES = 20  # of holes. Another writer may count in strides, which leaves holes of few sizes
 
 
-def note_thinning(trace: Trace, ids: Times, track: Times) -> None:
+def mark_thinning(trace: Trace, ids: Times, track: Times) -> None:
     """`ids` are the profiler's, which count up from one operator or range to the next.
 
     Each thread draws them in blocks, so only a hole between two of one thread is a loss.
@@ -21,9 +20,3 @@ def note_thinning(trace: Trace, ids: Times, track: Times) -> None:
     holes = (np.diff(ids[rows]) - 1)[np.diff(track[rows]) == 0].clip(0)
     if holes.sum() > len(rows) and len(np.unique(holes)) > LEAST_SIZES:
         trace.add("facts", [{"name": THINNED, "value": str(holes.sum())}])
-        trace.notes.append(
-            Loss(
-                f"it has only {len(rows):,} of at least {len(rows) + holes.sum():,} operators, "
-                "by their ids. Kernels may be missing too."
-            )
-        )

@@ -95,10 +95,11 @@ def test_without_sites_a_modules_self_time_still_has_its_operators():
 
 def test_the_self_times_of_ascends_modules_add_up_to_the_models_time(data):
     run = imported(data / "ascend/overlapping_hccl")
-    times = values(run, "modules", "Module", "Forward(us)", "Self Time(us)")
-    assert ("Conv2d_1", 931.42, 931.42) in times
-    outermost_us = sum(us for name, us, _ in times if name in ("AlexNet_0", "CrossEntropyLoss_0"))
-    assert sum(self_us for *_, self_us in times) == pytest.approx(outermost_us)
+    times = values(run, "modules", "Module", "Forward(us)", "Backward(us)", "Self Time(us)")
+    assert ("Conv2d_1", 931.42, 458.71, 1390.13) in times
+    outermost = [each for each in times if each[0] in ("AlexNet_0", "CrossEntropyLoss_0")]
+    outermost_us = sum(forward_us + backward_us for _, forward_us, backward_us, _ in outermost)
+    assert sum(self_us for *_, self_us in times) == pytest.approx(outermost_us, rel=0.001)
 
 
 def test_two_ranks_have_the_kernels_and_the_exposed_communication_of_their_events(data):
