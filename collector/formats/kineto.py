@@ -177,7 +177,9 @@ def details_text(key: str, texts: list[Any]) -> str:
 
 def shapes_text(inputs: list[Any]) -> str:
     """`[[32, 1024], [], [1024]]` as `32,1024;;1024`. A list of tensors keeps its brackets."""
-    return ";".join(re.sub(r"\s", "", str(each))[1:-1] for each in inputs) if any(inputs) else ""
+    # A tool that has saved the trace again may have made `32.0` or `"32"` of a size.
+    texts = (re.sub(r"[\s']|\.0\b", "", str(each))[1:-1] for each in inputs)
+    return ";".join(texts) if any(inputs) else ""
 
 
 def dtypes_text(inputs: list[Any]) -> str:

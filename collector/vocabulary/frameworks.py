@@ -13,7 +13,7 @@ class Call(enum.StrEnum):
 
     TORCH_OPERATOR = enum.auto()
     AUTOGRAD_NODE = enum.auto()
-    BARE_AUTOGRAD_NODE = enum.auto()  # later versions wrap it in an AUTOGRAD_NODE
+    BARE_AUTOGRAD_NODE = enum.auto()  # it stands for an AUTOGRAD_NODE in a run that has none
     UPDATE = enum.auto()  # an optimizer's step
     BATCH_FETCH = enum.auto()
     LOADER_START = enum.auto()
@@ -50,7 +50,6 @@ _JAX_WAITS = r"Block(Host)?UntilReady|" + _start(
 )
 _PROFILER = r"[:/]profiler\.py\([0-9]+\): "
 _FETCH, _NODE = _start(r"enumerate\(DataLoader\)"), _start("autograd::engine::")
-_BARE_NODE = r"^op:([A-Z]\w*Backward[0-9]*|\S+::AccumulateGrad)$"
 
 # Each row has a meaning, whose name it is, and a pattern that is searched for in `kind:name`.
 SPANS: tuple[tuple[Meaning, str, str], ...] = (
@@ -73,14 +72,13 @@ SPANS: tuple[tuple[Meaning, str, str], ...] = (
     (Activity.COMMUNICATION, "torch", _start("_?c10d")),
     (Activity.BACKWARD, "any", _range(names.BACKWARD)),
     (Activity.BACKWARD, "torch", _NODE),
-    (Activity.BACKWARD, "torch until 1.9", _BARE_NODE),
     (Activity.FORWARD, "any", "^module:|" + _range(f"forward|{names.GENERATE}")),
     (Activity.OPTIMIZER, "any", _range("optimizer")),
     (Activity.OPTIMIZER, "torch", _start(r"Optimizer\.\w+#")),
     (Activity.OPERATORS, "any", "^(op|api):"),
     (Call.TORCH_OPERATOR, "torch", _start("aten::")),
     (Call.AUTOGRAD_NODE, "torch", _NODE),
-    (Call.BARE_AUTOGRAD_NODE, "torch until 1.9", _BARE_NODE),
+    (Call.BARE_AUTOGRAD_NODE, "old torch", r"^op:([A-Z]\w*Backward[0-9]*|\S+::AccumulateGrad)$"),
     (Call.UPDATE, "torch", _start(r"Optimizer\.step#")),
     (Call.BATCH_FETCH, "torch", _FETCH),
     (Call.LOADER_START, "collector", _whole(names.LOADER_START)),

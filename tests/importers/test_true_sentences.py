@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from collector.formats import kineto
 from collector.text.printable import shortened_apart
 from tests.importers.test_every_event import write
 from tests.importers.test_observed_time import host, idle_percent, python, step, why, work
@@ -66,6 +67,17 @@ def test_backward_is_a_phase_before_torch_wrapped_its_nodes():
     nodes = [("AddmmBackward", 2, 5), ("torch::autograd::AccumulateGrad", 7, 1)]
     events = [step(1, 0, 10), *(host("Operator", *each, tid=2) for each in nodes)]
     assert "backward 60%" in str(why(events)["time"])
+
+
+def test_a_forward_function_may_be_named_for_backward():
+    calls = [("ScaleBackward", 0, 5), ("autograd::engine::evaluate_function: MmBackward0", 5, 2)]
+    events = [step(1, 0, 10), *(host("cpu_op", *each) for each in calls)]
+    assert "backward 20%" in str(why(events)["time"])
+
+
+@pytest.mark.parametrize("dims", [b"[[32.0, 100.0], []]", b'[["32", "100"], []]'])
+def test_sizes_that_were_saved_again_are_the_same_shapes(dims):
+    assert kineto.shapes(dims) == "32,100;"
 
 
 def test_a_line_that_waits_for_the_device_is_not_in_operators():

@@ -157,8 +157,7 @@ def _rare_spans(dataset: Dataset) -> dict[int, Columns]:
 
 def _autograd_threads(dataset: Dataset) -> list[set[int]]:
     threads: list[set[int]] = [set() for _ in dataset.clients]
-    is_node = dataset.labels.means(Call.AUTOGRAD_NODE, Call.BARE_AUTOGRAD_NODE)
-    nodes = totals(dataset, ["thread", "duration_ns"], is_node)
+    nodes = totals(dataset, ["thread", "duration_ns"], dataset.labels.means(Call.AUTOGRAD_NODE))
     for client, thread in sums(nodes, ("client", "thread"), "duration_ns"):
         threads[client].add(thread)
     return threads

@@ -12,9 +12,12 @@ from collector.analysis.reading.columns import numbers
 from collector.intervals import Mask
 from collector.store.arrow_schemas import SCHEMAS
 from collector.vocabulary import frameworks
+from collector.vocabulary.activities import Activity
+from collector.vocabulary.frameworks import Call
 from collector.vocabulary.torch_operators import DISPATCH_PLUMBING
 
 UNKNOWN = "<unknown>"  # the name of a span whose label was lost with a damaged file
+_OF_NODES = (Activity.BACKWARD, Call.AUTOGRAD_NODE)
 
 
 class Labels:
@@ -51,9 +54,14 @@ class Labels:
     def means(self, *meanings: frameworks.Meaning) -> Mask:
         """Whether its framework uses that name for any of these."""
         for each in set(meanings) - self._meanings.keys():
-            matches = pc.match_substring_regex(self._texts, frameworks.pattern(each))
-            self._meanings[each] = numbers(matches, False)
+            self._meanings[each] = self._named_for(each)
+            # Where nodes are wrapped, a forward function may be called `ScaleBackward` too.
+            if each in _OF_NODES and not self._named_for(Call.AUTOGRAD_NODE).any():
+                self._meanings[each] = self._named_for(each, Call.BARE_AUTOGRAD_NODE)
         return np.asarray(np.any([self._meanings[each] for each in meanings], axis=0))
+
+    def _named_for(self, *meanings: frameworks.Meaning) -> Mask:
+        return numbers(pc.match_substring_regex(self._texts, frameworks.pattern(*meanings)), False)
 
     @functools.cached_property
     def _texts(self) -> pa.Array:
