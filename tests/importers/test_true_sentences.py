@@ -80,6 +80,12 @@ def test_sizes_that_were_saved_again_are_the_same_shapes(dims):
     assert kineto.shapes(dims) == "32,100;"
 
 
+@pytest.mark.parametrize("saved", [float, str])
+def test_ids_that_were_saved_again_still_tie_a_kernel_to_its_operator(saved):
+    events = [e for n in range(3) for e in work(saved(n + 1), n, n + 0.02, 0.9)]
+    assert "aten::mm 100%" in str(why(events)["time"])
+
+
 def test_a_line_that_waits_for_the_device_is_not_in_operators():
     wait = [python("report", 1, 90), host("cuda_runtime", "cudaDeviceSynchronize", 2, 88)]
     text = str(

@@ -275,4 +275,12 @@ def decode_arguments(events: Sequence[Event], cls: type[T]) -> list[T]:
 
 def numbers(values: Iterable[Any], limit: int = likeness.MAX_NUMBER) -> NDArray[np.int64]:
     """NONE for each that is not a whole number from 0 up to the limit."""
-    return np.array([v if type(v) is int and 0 <= v < limit else NONE for v in values], np.int64)
+    whole = [v if v is None or type(v) is int else _saved_again(v) for v in values]
+    return np.array([v if v is not None and 0 <= v < limit else NONE for v in whole], np.int64)
+
+
+def _saved_again(value: object) -> int | None:
+    """A whole number that another tool has written as `7.0` or as `"7"`."""
+    if isinstance(value, str):
+        return int(value) if value.isdecimal() and len(value) < 19 else None
+    return int(value) if isinstance(value, float) and value.is_integer() else None
