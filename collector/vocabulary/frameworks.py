@@ -13,6 +13,7 @@ class Call(enum.StrEnum):
 
     TORCH_OPERATOR = enum.auto()
     AUTOGRAD_NODE = enum.auto()
+    BARE_AUTOGRAD_NODE = enum.auto()  # it stands for an AUTOGRAD_NODE in a run that has none
     UPDATE = enum.auto()  # an optimizer's step
     BATCH_FETCH = enum.auto()
     LOADER_START = enum.auto()
@@ -77,6 +78,7 @@ SPANS: tuple[tuple[Meaning, str, str], ...] = (
     (Activity.OPERATORS, "any", "^(op|api):"),
     (Call.TORCH_OPERATOR, "torch", _start("aten::")),
     (Call.AUTOGRAD_NODE, "torch", _NODE),
+    (Call.BARE_AUTOGRAD_NODE, "old torch", r"^op:([A-Z]\w*Backward[0-9]*|\S+::AccumulateGrad)$"),
     (Call.UPDATE, "torch", _start(r"Optimizer\.step#")),
     (Call.BATCH_FETCH, "torch", _FETCH),
     (Call.LOADER_START, "collector", _whole(names.LOADER_START)),
