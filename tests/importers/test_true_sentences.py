@@ -192,3 +192,10 @@ def test_an_ascend_timeline_has_lines_of_python(data):
     answer = cli_json("why", data / "ascend/overlapping_hccl")
     assert "59% (mostly waiting), at main.py:483 __str__" in str(answer["time"])
     assert not any(each.startswith("Lines of Python") for each in answer["not_checked"])
+
+
+def test_the_first_step_has_no_wait_for_work_from_before_the_trace():
+    earlier = task("gemm", 0, 14, correlation=99)
+    wait = host("cuda_runtime", "cudaStreamSynchronize", 0, 14)
+    answer = why([step(1, 0, 24), earlier, wait, *work(1, 14, 14.02, 9.9)])
+    assert answer["metrics"]["step_time_ms"] == pytest.approx(10, abs=0.1)

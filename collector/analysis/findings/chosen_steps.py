@@ -69,7 +69,8 @@ def _finding(model: Model, stall: Stall, chosen: StepSet) -> Finding:
 
 def _against_the_rest(model: Model, chosen: StepSet) -> Stall | None:
     loop = chosen.loop
-    rest = StepSet(loop, np.flatnonzero(~model.is_chosen(loop) & ~loop.steps.is_warm_up))
+    is_left_out = model.is_chosen(loop) | loop.steps.is_warm_up | loop.steps.is_partial
+    rest = StepSet(loop, np.flatnonzero(~is_left_out))
     if not rest.size:
         return None
     # Other stalls are no part of the usual.

@@ -1,5 +1,6 @@
 """Finds communication that nothing hides. Waits for a late rank are `straggler.py`'s matter."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -23,6 +24,11 @@ from collector.vocabulary.activities import Activity
 from collector.vocabulary.kinds import NONE
 
 _ADVICE = "Start it earlier and wait for it later, send less, or send less often."
+_POINT_TO_POINT = re.compile("send|recv|receive", re.IGNORECASE)
+_PIPELINE_ADVICE = (
+    "A send or a receive mostly waits for its other end. In a pipeline, use more micro-batches or "
+    "an interleaved schedule, and give the stages equal work."
+)
 
 
 class _Exposed(NamedTuple):
@@ -116,4 +122,5 @@ def _hottest(model: Model, exposed: _Exposed) -> Cause:
     name = "a kernel that does not say its kind" if names[kind][0] == GENERIC else names[kind][0]
     text = f"The most expensive is {name}, with {how_many} of {duration(ns / count)} each"
     text = placed(text + "," * bool(locations[at]), locations[at])
-    return Cause(Hotspot(Activity.COMMUNICATION, locations[at]), text, _ADVICE)
+    advice = _PIPELINE_ADVICE if _POINT_TO_POINT.search(name) else _ADVICE
+    return Cause(Hotspot(Activity.COMMUNICATION, locations[at]), text, advice)

@@ -31,7 +31,7 @@ def lateness(model: Model) -> Lateness | None:
     by_rank = {}
     for loop in model.loops if model.has_steps and model.judged else ():
         if len(rows := np.flatnonzero(within(model.chosen.steps, loop.steps.numbers))):
-            steps = StepSet(loop, rows).preferring(~loop.steps.is_warm_up)
+            steps = StepSet(loop, rows).preferring(~(loop.steps.is_warm_up | loop.steps.is_partial))
             by_rank[loop.rank] = steps.preferring(loop.steps.is_usual)
     if len(by_rank) < 2:
         return None

@@ -18,9 +18,10 @@ from collector.analysis.model.trace_facts import partial_steps
 from collector.analysis.model.tracing.cost import disturbances
 from collector.analysis.model.tracing.traced import own_stalls
 from collector.analysis.model.without_steps import whole_processes
-from collector.analysis.reading.columns import Columns
+from collector.analysis.reading.columns import Columns, pick
 from collector.analysis.reading.dataset import Dataset
 from collector.intervals import Intervals, Mask, Times, end_to_end
+from collector.vocabulary.activities import Activity
 from collector.vocabulary.kinds import NONE
 
 # The warm-up is up to one in so many steps, and between these two counts.
@@ -123,7 +124,9 @@ def _of_the_host(dataset: Dataset, client: int, spans: Columns, devices: list[De
             has_unknown_cost=traced.is_unlike[rows],
         )
     elif devices and (np.diff(numbers) > 0).all():
-        time_ns = _at_the_devices_pace(numbers, windows, spans["follows"], devices)
+        own = Intervals(windows.start.copy(), windows.end)
+        own.start[0] += _wait_for_earlier_work(dataset, client, table, devices)
+        time_ns = _at_the_devices_pace(numbers, own, spans["follows"], devices)
         table = attrs.evolve(table, time_ns=time_ns - slowed_ns)
     return _with_warm_up(dataset, client, table, spans["follows"])
 
@@ -150,6 +153,21 @@ def _at_the_devices_pace(
     # A trace may begin with the device far behind, which is no time of its first step.
     alone_ns = np.maximum(windows.lengths, done - np.minimum(began, done))
     return np.where(follows, np.diff(done, prepend=0), alone_ns)
+
+
+def _wait_for_earlier_work(
+    dataset: Dataset, client: int, table: Steps, devices: list[DeviceWork]
+) -> int:
+    """How long a trace's first step waits for a device that was behind when the trace began."""
+    began, first = _device_extents(table.numbers, devices)[0][0], table.windows.select(slice(1))
+    if not (dataset.clients[client].imported and table.has_kernels[0] and first.start[0] < began):
+        return 0
+    waits = dataset.all_spans(
+        ["start_ns", "duration_ns"], dataset.labels.means(Activity.DEVICE_WAIT)
+    )
+    waits = pick(waits, waits["client"] == client)
+    [waited_ns] = Intervals.of(waits["start_ns"], waits["duration_ns"]).covered(*first)
+    return int(min(waited_ns, began - first.start[0]))
 
 
 def _of_devices(dataset: Dataset, client: int, devices: list[DeviceWork]) -> Steps:

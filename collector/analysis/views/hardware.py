@@ -44,7 +44,7 @@ def hardware_sentences(usage: Utilisation | None) -> Iterator[str]:
 
 def hardware_not_checked(usage: Utilisation | None) -> Iterator[str]:
     if usage is None:
-        yield "FLOP/s: no matrix product, convolution or attention was timed with its shapes."
+        yield "FLOP/s: no product, convolution or attention of PyTorch's was timed with its shapes."
         return
     by_cause: dict[Missing, list[Uncounted]] = {}
     for each in usage.uncounted:

@@ -13,6 +13,7 @@ from collector.analysis.model.loop import StepSet
 from collector.analysis.model.model import Model
 from collector.analysis.model.recording.overhead import recorded
 from collector.analysis.model.stacks import Module
+from collector.analysis.model.trace_facts import is_thinned
 from collector.analysis.reading.dataset import Dataset
 from collector.analysis.reading.shape_text import readable
 
@@ -82,6 +83,8 @@ def utilisation(dataset: Dataset) -> Utilisation | None:
     uncounted_ns = measured.uncounted_ns.values()
     limit_ns = NEGLIGIBLE * counted.time_ns if counted else 0
     is_known = all(uncounted_ns) and sum(uncounted_ns) <= limit_ns
+    if any(is_thinned(dataset, client) for client in by_client):  # most of its FLOPs are gone
+        return None
     # Without steps, a device may work on after the host's last span.
     time_ns = model.step_ns if model.has_steps else max(model.step_ns, model.device_step_ns)
     tflops = step_flops / sum(devices.values()) / time_ns / 1000 if is_known else None
