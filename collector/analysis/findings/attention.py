@@ -29,12 +29,13 @@ from collector.text.units import size
 
 MATH = "aten::_scaled_dot_product_attention_math"
 _DROPOUT = ("native_dropout", "bernoulli")
-_MASKING = ("masked_fill", "where", "add", "triu", "tril")
+_TRIANGLES = ("triu", "tril")
+_MASKING = ("masked_fill", "where", "add", *_TRIANGLES)
+_CAUSAL = 0.6  # of the work that is left, as kernels skip only whole blocks
 _RECOMPUTED = 1.25  # a fused backward pass works the scores out again
 # Fused kernels reach these shares of a device's peak. Without tensor cores the peak is nearer.
 _OF_PEAK, _OF_FLOAT32_PEAK = (0.12, 0.45), (0.3, 0.7)
-# On a CPU one takes so many times as long as the two products, and as the softmax.
-_OF_PRODUCTS, _OF_SOFTMAX = (1.2, 0.5), (1, 0)
+_OF_BEST_RATE = (0.75, 1.3)  # and on a CPU, of the rate of the job's own best products
 
 
 class Unfused(NamedTuple):
@@ -94,7 +95,8 @@ def _flaws(calls: Calls) -> Iterator[Flaw]:
     is_math = calls.is_under(calls.sample.labels.is_in("name", MATH))
     for among, words in ((~is_math, _by_hand), (is_math, _fallen_back)):
         attention = unfused(calls, among)
-        if attention.rows.any() and (times_ns := _fused_ns(calls, attention)):
+        if attention.rows.any():
+            times_ns = _fused_ns(calls, attention)
             cause, what, advice, reason = words(calls, attention)
             scores = calls.at(slowest(calls, attention.softmaxes)).largest
             kept = f"Its scores are {scores.shape} {scores.dtype}, {size(scores.bytes)} a call."
@@ -110,23 +112,24 @@ def _flaws(calls: Calls) -> Iterator[Flaw]:
             )
 
 
-def _fused_ns(calls: Calls, attention: Unfused) -> tuple[float, float] | None:
-    """At the most and at the least. A mask may be a causal one, which spares half of the work."""
-    products = attention.rows & calls.is_in(Family.PRODUCT)
-    again = np.where(calls.is_backward, _RECOMPUTED, 1) * products
-    spared = 0.5 if (attention.rows & ~calls.is_backward & calls.is_named(*_MASKING)).any() else 1
-    products_ns = float((again * calls["time_ns"]).sum())
-    if not calls.is_on_a_device:
-        softmax_ns = calls["time_ns"][attention.rows & calls.is_in(Family.NORMALIZATION)].sum()
-        most, least = np.multiply(_OF_PRODUCTS, products_ns) + np.multiply(_OF_SOFTMAX, softmax_ns)
-        return most, least
-    if calls.limits is None:
-        return 1.5 * products_ns, 0.4 * spared * products_ns
+def _fused_ns(calls: Calls, attention: Unfused) -> tuple[float, float]:
+    """At the most and at the least. A causal mask spares half of the work, and any may be one."""
+    products, forward = attention.rows & calls.is_in(Family.PRODUCT), ~calls.is_backward
+    again = np.where(forward, 1, _RECOMPUTED) * products
+    most, least = (
+        _CAUSAL if (attention.rows & forward & calls.is_named(*names)).any() else 1
+        for names in (_TRIANGLES, _MASKING)
+    )
     dtype = calls.dtypes[slowest(calls, products)]
-    dtype = "float32" if dtype == TF32 else dtype
-    at_peak_ns = (again * calls.flops).sum() / calls.limits.tflops_for(dtype) / 1000
-    low, high = _OF_FLOAT32_PEAK if dtype in ("float32", "float64") else _OF_PEAK
-    return min(at_peak_ns / low, 1.5 * products_ns), spared * at_peak_ns / high
+    if calls.is_on_a_device and calls.limits:
+        dtype = "float32" if dtype == TF32 else dtype
+        tflops = calls.limits.tflops_for(dtype)
+        low, high = _OF_FLOAT32_PEAK if dtype in ("float32", "float64") else _OF_PEAK
+    else:
+        tflops = calls.best_tflops(calls.is_in(Family.PRODUCT) & (calls.dtypes == dtype))
+        low, high = _OF_PEAK if calls.is_on_a_device else _OF_BEST_RATE
+    at_that_rate_ns = float((again * calls.flops).sum()) / max(tflops, 1e-9) / 1000
+    return most * at_that_rate_ns / low, least * at_that_rate_ns / high
 
 
 def _has_dropout(calls: Calls, attention: Unfused) -> bool:

@@ -27,7 +27,7 @@ from collector.vocabulary.frameworks import Call
 
 SHOWN = 4
 _LINKS = (Family.POINTWISE, Family.REDUCTION, Family.JOIN)
-_OF_SLOWEST = (2, 0.5)  # what a fused kernel takes, at the most and at the least
+_OF_SLOWEST = (1.8, 0.6)  # what a fused kernel takes, at the most and at the least
 _HOST_CALL_NS = 30_000  # that a compiled function takes on a CPU besides
 _COMPILE = "torch.compile"
 
@@ -84,15 +84,16 @@ def _chains(calls: Calls) -> Iterator[_Chain]:
     runs, elements = np.cumsum(is_break), calls.each(lambda each: each.largest.elements)
     is_link = is_fusible & calls.is_in(*_LINKS) & (elements >= Limit.LEAST_ELEMENTS)
     is_long = np.bincount(runs, is_link)[runs] >= Limit.LEAST_LINKS
-    rows = np.flatnonzero(is_fusible & is_long)
+    rows = np.flatnonzero((is_fusible | ~is_break) & is_long)
     names, functions = calls.each(lambda each: each.short_name), _functions(calls)
     for own in np.split(rows, np.flatnonzero(np.diff(runs[rows])) + 1) if len(rows) else ():
-        links = own[is_link[own] & (Limit.SIZE_RATIO * elements[own] >= elements[own].max())]
+        links = own[is_link[own]]
+        links = links[Limit.SIZE_RATIO * elements[links] >= elements[links].max()]
         # A loop over many tensors repeats each of its operators, and one kernel cannot do them all.
         repeats = collections.Counter(zip(calls["site"][links], names[links], strict=True))
         rounds = statistics.median_low(repeats.values() or [1])
         if len(set(calls["outer"][links])) >= Limit.LEAST_LINKS * rounds:
-            slowest_ns = float(np.sort(calls["time_ns"][links])[-rounds:].sum())
+            slowest_ns = float(np.sort(calls.usual_ns[links])[-rounds:].sum())
             most = np.bincount(functions[links], calls["time_ns"][links]).argmax()
             # The copies before and after it are part of it only in the same function.
             is_inside = (own >= links[0]) & (own <= links[-1])
@@ -127,7 +128,7 @@ def _flaws(calls: Calls) -> Iterator[Flaw]:
     for own, slowest_ns, rounds, _ in chains:
         fused_ns = np.multiply(_OF_SLOWEST, slowest_ns)
         fused_ns[0] += rounds * _HOST_CALL_NS * (not calls.is_on_a_device)
-        left[:, own] = fused_ns[:, None] / calls["time_ns"][own].sum()
+        left[:, own] = fused_ns[:, None] / calls.usual_ns[own].sum()
     places = _by_function(calls, chains)[:SHOWN]
     places = [n for n in places if calls.share_of(n) >= Limit.SHOWN * calls.share_of(places[0])]
     known = [_known(calls, each) for each in places]

@@ -25,7 +25,7 @@ from collector.vocabulary.frameworks import Call
 
 _HAVE_FUSED = ("Adam", "AdamW", "SGD")
 # A fused update takes so many times as long as the slowest pass, at the most and at the least.
-_OF_SLOWEST_PASS = (2.2, 0.9)
+_OF_SLOWEST_PASS = (1.6, 0.7)
 _SPARSE_NS = 1_000_000  # that a sparse update may take besides, to sort its rows
 
 

@@ -10,6 +10,7 @@ from collector.analysis.model import machine
 from collector.analysis.model.arrivals import collectives
 from collector.analysis.model.coverage import folding, sampled_clients
 from collector.analysis.model.model import Model
+from collector.analysis.model.trace_facts import removed_operators
 from collector.text.units import counted, duration
 from collector.vocabulary.warnings import Loss
 
@@ -20,6 +21,17 @@ def missing_data(model: Model) -> Results:
         if isinstance(text, Loss):
             advice = "Mind that every figure lacks it."
             yield Finding(kind=LOSS, text=f"Data was lost. {sentence(text)}", advice=advice)
+
+
+@rule
+def thinned_trace(model: Model) -> Results:
+    if count := sum(removed_operators(model.whole, each.client) for each in model.loops):
+        yield Finding(
+            kind=LOSS,
+            text=f"Data was lost. By their ids, at least {count:,} operators were taken out of the "
+            "trace, and kernels may be missing too.",
+            advice="Mind that every figure lacks them.",
+        )
 
 
 @rule
@@ -34,7 +46,9 @@ def what_is_missing(model: Model) -> Results:
         return
     loops = [each.loop for each in model.judged]
     is_a_trace = all(client.imported for client in whole.clients)
-    count = max(int(np.sum(~each.steps.is_warm_up)) for each in model.loops)
+    count = max(
+        int(np.sum(~(each.steps.is_warm_up | each.steps.is_partial))) for each in model.loops
+    )
     if not (model.has_steps and loops[0].steps.is_on_the_host):
         in_a_trace = "Call the profiler's step(), or put each in a range named like `step 3`."
         how = in_a_trace if is_a_trace else "Mark them with collector.step()."

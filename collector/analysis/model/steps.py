@@ -14,16 +14,19 @@ from collector.analysis.model.processes import MAIN, processes
 from collector.analysis.model.recording import folding
 from collector.analysis.model.recording.overhead import recorded, usual_lengths
 from collector.analysis.model.step_spans import step_windows
+from collector.analysis.model.trace_facts import partial_steps
 from collector.analysis.model.tracing.cost import disturbances
 from collector.analysis.model.tracing.traced import own_stalls
 from collector.analysis.model.without_steps import whole_processes
-from collector.analysis.reading.columns import Columns
+from collector.analysis.reading.columns import Columns, pick
 from collector.analysis.reading.dataset import Dataset
 from collector.intervals import Intervals, Mask, Times, end_to_end
+from collector.vocabulary.activities import Activity
 from collector.vocabulary.kinds import NONE
 
 # The warm-up is up to one in so many steps, and between these two counts.
 WARM_UP_ONE_IN, WARM_UP_STEPS = 8, (2, 5)
+_ONLY_WAITING = 0.95  # of some time, for the host to have done nothing else in it
 _COST_SPREAD = 1.5  # recording a step's operators may cost this many times what it usually does
 
 
@@ -47,6 +50,7 @@ class Steps:
     stalled_ns: Times = _ZEROS  # collector held the thread up
     slowed_ns: Times = _ZEROS  # recording operators or kernels slowed the host
     is_warm_up: Mask = _FALSE
+    is_partial: Mask = _FALSE  # a trace's end has cut it short or drawn it out
     is_usual: Mask = _TRUE  # false if a flight recorder kept it for being slow
     has_operators: Mask = _TRUE
     has_kernels: Mask = _FALSE
@@ -121,9 +125,11 @@ def _of_the_host(dataset: Dataset, client: int, spans: Columns, devices: list[De
             has_unknown_cost=traced.is_unlike[rows],
         )
     elif devices and (np.diff(numbers) > 0).all():
+        windows = Intervals(windows.start.copy(), windows.end)
+        windows.start[0] += _wait_for_earlier_work(dataset, client, table, devices)
         time_ns = _at_the_devices_pace(numbers, windows, spans["follows"], devices)
-        table = attrs.evolve(table, time_ns=time_ns - slowed_ns)
-    return _with_warm_up(dataset, table, spans["follows"])
+        table = attrs.evolve(table, windows=windows, time_ns=time_ns - slowed_ns)
+    return _with_warm_up(dataset, client, table, spans["follows"])
 
 
 def _device_extents(numbers: Times, devices: list[DeviceWork]) -> tuple[Times, Times, Times]:
@@ -150,6 +156,22 @@ def _at_the_devices_pace(
     return np.where(follows, np.diff(done, prepend=0), alone_ns)
 
 
+def _wait_for_earlier_work(
+    dataset: Dataset, client: int, table: Steps, devices: list[DeviceWork]
+) -> int:
+    """How long a trace's first step begins by waiting for a device that is still behind."""
+    began, first = _device_extents(table.numbers, devices)[0][0], table.windows.select(slice(1))
+    if not (dataset.clients[client].imported and table.has_kernels[0] and first.start[0] < began):
+        return 0
+    waits = dataset.all_spans(
+        ["start_ns", "duration_ns"], dataset.labels.means(Activity.DEVICE_WAIT)
+    )
+    waits = pick(waits, waits["client"] == client)
+    behind = first.between(first.start[0], began)
+    waited_ns = behind.within(Intervals.of(waits["start_ns"], waits["duration_ns"])).total
+    return behind.total * (waited_ns >= _ONLY_WAITING * behind.total)
+
+
 def _of_devices(dataset: Dataset, client: int, devices: list[DeviceWork]) -> Steps:
     numbers = np.unique(np.concatenate([each.steps for each in devices]))
     start, end, _ = _device_extents(numbers, devices)
@@ -163,7 +185,7 @@ def _of_devices(dataset: Dataset, client: int, devices: list[DeviceWork]) -> Ste
         is_on_the_host=False,
         has_kernels=np.ones(len(numbers), bool),
     )
-    return _with_warm_up(dataset, table, follows)
+    return _with_warm_up(dataset, client, table, follows)
 
 
 def _cost_of_operators(numbers: Times, lengths: Times, has_operators: Mask) -> Times:
@@ -178,8 +200,9 @@ def _cost_of_operators(numbers: Times, lengths: Times, has_operators: Mask) -> T
     return cost_ns
 
 
-def _with_warm_up(dataset: Dataset, table: Steps, follows: Mask) -> Steps:
-    count = warm_up(table.numbers, table.time_ns)
+def _with_warm_up(dataset: Dataset, client: int, table: Steps, follows: Mask) -> Steps:
+    is_partial = np.isin(table.numbers, partial_steps(dataset, client))
+    count = warm_up(table.numbers[~is_partial], table.time_ns[~is_partial])
     is_usual = table.is_usual
     if folding.is_folded(dataset):
         is_usual = folding.is_latest(follows)
@@ -189,7 +212,7 @@ def _with_warm_up(dataset: Dataset, table: Steps, follows: Mask) -> Steps:
         count = 0
     is_warm_up = np.arange(len(table)) < count
     is_warm_up[1:] &= np.logical_and.accumulate(follows[1:])
-    return attrs.evolve(table, is_warm_up=is_warm_up, is_usual=is_usual)
+    return attrs.evolve(table, is_warm_up=is_warm_up, is_partial=is_partial, is_usual=is_usual)
 
 
 def warm_up(numbers: Times, time_ns: Times) -> int:

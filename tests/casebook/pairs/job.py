@@ -8,7 +8,7 @@ import time
 
 import torch
 
-LEAST_STEPS, LEAST_S, TURNS = 14, 0.8, 5
+LEAST_STEPS, LEAST_S, TURNS = 14, 0.8, 4
 
 
 def timed(step, least_steps, least_s):

@@ -160,6 +160,18 @@ class Calls:
         known_ns = np.bincount(least_ns.argmax(axis=0), time_ns * least_ns.any(axis=0), len(BOUNDS))
         return BOUNDS[known_ns.argmax()] if 2 * known_ns.sum() > time_ns.sum() else None
 
+    @functools.cached_property
+    def usual_ns(self) -> np.ndarray:
+        """The median time of the calls with its label, which a busy machine hardly moves."""
+        _, places = self._distinct
+        order = np.lexsort((self["time_ns"], places))
+        counts = np.bincount(places)
+        return np.asarray(self["time_ns"][order][np.cumsum(counts) - counts // 2 - 1][places])
+
+    def best_tflops(self, rows: Mask) -> float:
+        """That any of these usually reaches."""
+        return float((self.flops / self.usual_ns)[rows].max(initial=0) / 1000)
+
     def share_of(self, rows: Mask | Times) -> float:
         """Of the time in all operators, or in all of a device's kernels and copies."""
         return float(self["time_ns"][rows].sum() / self.sample.busy_ns)

@@ -23,6 +23,7 @@ CALL_GAP_NS = 50_000  # up to this much before a call is the cost of making it
 CLOCK_ERROR_NS = 20_000  # between a device's times and the host's
 FULL_QUEUE, LAUNCH_NS = 512, 20_000  # behind so many kernels, a longer launch is a wait for room
 UNPROFILED = 0.5  # of a host's time in a trace, that may be left without that trace's profiler
+KNOCK_ON = 0.4  # on a CPU the rest may get quicker by so much of the share that was saved
 LOADER_SHARE = 0.1  # of a usual step in a wait for workers, from which those set the pace
 
 
@@ -51,7 +52,7 @@ class Timeline:
     calls: Calls
 
     def replayed(self, change: Change) -> list[Replayed]:
-        """One for each speed that the host may have."""
+        """One for each end of what is not known of the host."""
         whole_ns = self.calls.sample.time_ns
         if self._is_paced_by_workers:
             return [Replayed(whole_ns, whole_ns)]
@@ -64,7 +65,11 @@ class Timeline:
         saved_ns = 0 if change.time_ns is None else (time_ns - change.time_ns).sum()
         if change.host_share is not None:  # the Python between the calls
             saved_ns += ((1 - change.host_share) * (self._call_costs[1] - time_ns).clip(0)).sum()
-        return [Replayed(whole_ns, whole_ns - saved_ns - change.host_cut.total)]
+        saved_ns += change.host_cut.total
+        # Fewer and smaller tensors also spare the other calls cache misses and page faults.
+        left_ns = whole_ns - saved_ns
+        spared_ns = KNOCK_ON * saved_ns * left_ns / whole_ns
+        return [Replayed(whole_ns, left_ns), Replayed(whole_ns, left_ns - spared_ns)]
 
     @functools.cached_property
     def _is_paced_by_workers(self) -> bool:
