@@ -5,7 +5,7 @@ INSTALLED := pyproject.toml $(wildcard collector/*/*.c collector/*/*/c/* collect
 # The install compiles no bytecode, and the tests start hundreds of interpreters.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test lint observer gpu-check torch-versions bench casebook field soak fuzz vendor-tools \
+.PHONY: demo check test lint observer gpu-check torch-versions bench casebook pairs field soak fuzz vendor-tools \
 	release-check pythons outside
 
 demo: .venv/.product
@@ -58,6 +58,9 @@ bench: .venv/.bench .venv/.hta
 
 casebook: .venv/.dev
 	$(BIN)/python -m tests.casebook $(ONLY)
+
+pairs: .venv/.dev
+	$(BIN)/python -m tests.casebook.pairs $(ONLY)
 
 # In an environment of its own, so that these libraries change nothing for the tests.
 field: .venv/.field

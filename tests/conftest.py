@@ -12,6 +12,7 @@ import hypothesis
 import pytest
 
 import collector
+from collector.workflows import cpu_speeds
 from tests import warm
 from tests.support import REPOSITORY, SHARED, Service
 
@@ -47,6 +48,7 @@ def private_environment():
         patch.setenv("COLLECTOR_TMPDIR", runtime)
         patch.setenv("PYTHONPATH", str(REPOSITORY / "tests/site"))
         patch.setenv("COLLECTOR_CACHE", str(REPOSITORY / ".pytest_cache/observer"))
+        cpu_speeds.measure_once()  # or a test's runs would have them only after some other test
         yield
 
 

@@ -1,8 +1,11 @@
 """What Linux says of the processor."""
 
 import re
+import zlib
 from pathlib import Path
 from typing import NamedTuple
+
+from collector.cache import cache_folder
 
 _FIRST_CORE_CHARS = 8192
 
@@ -12,6 +15,12 @@ class Processor(NamedTuple):
 
     name: str
     features: frozenset[str]
+
+    @property
+    def speeds_file(self) -> Path:
+        """Where its measured speeds are kept. Hosts of several kinds may share the folder."""
+        key = zlib.crc32(repr((self.name, sorted(self.features))).encode())
+        return cache_folder() / f"cpu-{key:08x}.json"
 
 
 def processor() -> Processor:

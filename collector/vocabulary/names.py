@@ -44,8 +44,6 @@ BY_TIME, FOR_KERNELS, ASKED_FOR = "by time", "for kernels", "asked for"
 
 KINETO, CUPTI = "kineto", "cupti"  # the tracers of the table `traced`
 
-CPU_SPEEDS_VARIABLE = "COLLECTOR_CPU_SPEEDS"  # by which `collector run` hands them to its job
-
 DATA_WORKER = "data worker"
 WORKER_POOL = "multiprocessing"
 BY_FUNCTION = "by function"

@@ -4,7 +4,7 @@
 is fixed when numpy is imported.
 """
 
-import hashlib
+import contextlib
 import json
 import os
 import subprocess
@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from collector.cache import cache_folder
 from collector.formats.cpuinfo import processor
 
 TIMEOUT_S = 20
@@ -27,25 +26,20 @@ _SPEED_UPS = {
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
-def cpu_speeds() -> str:
-    """As JSON. Empty if they cannot be measured or kept: a job's start must not pay each time."""
-    try:
-        name, features = processor()
-        key = hashlib.sha256(repr((name, sorted(features))).encode()).hexdigest()[:16]
-        path = cache_folder() / f"cpu-{key}.json"
-        if not path.exists():
+def measure_once() -> None:
+    """Not if they cannot be kept, as every job's start would then pay for it."""
+    with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
+        if not (path := processor().speeds_file).exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            _measure_into(path.with_suffix(f".{os.getpid()}")).replace(path)
-        return path.read_text().strip()
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return ""
+            _measure_into(path)
 
 
-def _measure_into(path: Path) -> Path:
+def _measure_into(path: Path) -> None:
+    unfinished = path.with_suffix(f".{os.getpid()}")
     try:
-        with path.open("w") as file:
+        with unfinished.open("w") as file:
             subprocess.run(
-                [sys.executable, "-m", __name__],
+                [sys.executable, "-P", "-m", __name__],
                 env=os.environ | _ONE_THREAD,
                 stdin=subprocess.DEVNULL,
                 stdout=file,
@@ -53,10 +47,9 @@ def _measure_into(path: Path) -> Path:
                 timeout=TIMEOUT_S,
                 check=True,
             )
-    except BaseException:
-        path.unlink(missing_ok=True)
-        raise
-    return path
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
 
 
 def _best_ns(work: Callable[[], object], rounds: int) -> int:

@@ -21,9 +21,7 @@ from collector.text.messages import say, screen_width
 from collector.text.printable import printable
 from collector.text.progress import reading, waiting
 from collector.text.redaction import retyped
-from collector.vocabulary.names import CPU_SPEEDS_VARIABLE
-from collector.workflows import child_process
-from collector.workflows.cpu_speeds import cpu_speeds
+from collector.workflows import child_process, cpu_speeds
 from collector.workflows.destination import Request, at_running_service, look_up, wait_until_stored
 from collector.workflows.plain_processes import PlainProcesses
 from collector.workflows.private_service import PrivateService
@@ -69,6 +67,7 @@ class RecordedJob:
     def run(self, command: Sequence[str]) -> int:
         """Its exit status, or minus its signal. Raises OSError only if it cannot start."""
         try:
+            cpu_speeds.measure_once()
             status = child_process.run_job(
                 command, self._environment(command), self._on_start, self._on_end, self._killer.poll
             )
@@ -96,7 +95,6 @@ class RecordedJob:
             identity.RUN_VARIABLE: self._to.name,
             identity.CAPTURE_VARIABLE: json.dumps(self._to.capture),
             identity.INVOCATION_VARIABLE: json.dumps(self._invocation),
-            CPU_SPEEDS_VARIABLE: cpu_speeds(),
         }
         typed = printable(retyped(command))
         ours[identity.COMMAND_VARIABLE] = typed if len(typed) <= MAX_COMMAND_CHARS else ""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import attrs
 import numpy as np
 
+from collector.analysis.compare.predictions import Prediction, predictions
 from collector.analysis.compare.setup import BATCH, Changed, what_changed
 from collector.analysis.compare.timing import MOST_HIDDEN, SLOWER, UNCLEAR, Timing, compare_timing
 from collector.analysis.faults.reports import fault_reports
@@ -31,6 +32,7 @@ class Compared:
     both: tuple[Costs, Costs]
     changed: list[Changed] = attrs.Factory(list)
     failures: dict[str, str] = attrs.Factory(dict)  # why BASE or NEW is no whole, healthy run
+    predictions: list[Prediction] = attrs.Factory(list)
 
     @property
     def is_work_unknown(self) -> bool:
@@ -72,6 +74,7 @@ def compare(base: Dataset, new: Dataset, limit_percent: float | None = None) -> 
         both=both,
         changed=what_changed(base, new),
         failures={side: text for side, text in failures.items() if text},
+        predictions=predictions(base, new, both) if timing.same_work else [],
     )
 
 

@@ -11,6 +11,7 @@ from collector.analysis.model.step_costs import LEAST_STEPS, LINE, OUTSIDE
 from collector.analysis.reading.cells import TEXT, from_rows
 from collector.analysis.reading.dataset import Dataset
 from collector.analysis.reading.settings import settings
+from collector.analysis.views.savings import prediction_sentences
 from collector.analysis.views.table_text import table_lines
 from collector.text.printable import printable
 from collector.text.units import duration, rate
@@ -49,6 +50,7 @@ def _sentences(compared: Compared) -> Iterator[str]:
     yield f"Step time {_both(step)}, give or take {duration(1000 * (step.noise_us or 0))}."
     if not compared.is_work_unknown:
         yield f"For the same work, {_range(work)}."
+    yield from prediction_sentences(compared.predictions)
     yield "Compared {:,} steps against {:,}, after {} and {} of warm-up.".format(
         *timing.steps, *timing.warm_up_steps
     )

@@ -15,7 +15,7 @@ from collector.analysis.model.coverage import OwnCost, own_cost, sampled_clients
 from collector.analysis.model.hardware.utilisation import Utilisation, utilisation
 from collector.analysis.model.model import Model
 from collector.analysis.model.range_time import has_only_ranges, range_shares
-from collector.analysis.model.savings import Saving
+from collector.analysis.model.roofline.nearness import Nearness, nearness
 from collector.analysis.reading.dataset import Dataset, Selection
 from collector.analysis.tables import pooled
 from collector.analysis.views import scope
@@ -23,9 +23,9 @@ from collector.analysis.views.breakdowns import phase_shares
 from collector.analysis.views.hardware import hardware_not_checked, hardware_sentences
 from collector.analysis.views.hottest_lines import hottest_lines
 from collector.analysis.views.idle import IdleView, idle_lines, idle_view
+from collector.analysis.views.savings import is_near, nearness_sentences, saving_text
 from collector.analysis.views.table_text import wrapped
 from collector.text.printable import printable, shortened_apart
-from collector.text.units import percent_range
 from collector.vocabulary.activities import Activity
 
 SHOWN_EVIDENCE, SHOWN_RANGES = 9, 5
@@ -44,6 +44,7 @@ class Explanation:
     time: list[str] = attrs.Factory(list)  # sentences on where it goes
     idle: IdleView = attrs.Factory(IdleView)
     hardware: Utilisation | None = None
+    roofline: Nearness | None = None
     own_cost: OwnCost | None = None  # if collector has traced kernels
     own_cost_sentences: list[str] = attrs.Factory(list)
     has_timeline: bool = True
@@ -75,6 +76,7 @@ def _explain(dataset: Dataset) -> Explanation:
         time=[*_time_sentences(model), *scope.gpu_sentences(model)] if model.judged else [],
         idle=idle_view(model),
         hardware=dataset.once(utilisation) if model.judged else None,
+        roofline=model.once(nearness),
         own_cost=model.whole.once(own_cost),
         own_cost_sentences=scope.own_cost_sentences(model),
     )
@@ -99,7 +101,8 @@ def _verdict(model: Model) -> str:
         return f"The host's time shows no cause, and the device was not checked{where}."
     if has_only_ranges(model):
         return "This trace has no kernels or operators: it shows where the time goes, and not why."
-    return "Nothing stands out in what was checked."
+    near = " The job is near its hardware's limit." * is_near(model.once(nearness))
+    return f"Nothing stands out in what was checked.{near}"
 
 
 def _time_sentences(model: Model) -> Iterator[str]:
@@ -158,12 +161,6 @@ def _shares(shares: list[tuple[str, float]]) -> str:
     return ", ".join(f"{name} {share:.0%}" for name, (_, share) in zip(names, shares, strict=True))
 
 
-def saving_text(saving: Saving) -> str:
-    if round(100 * saving[1]) == 0:
-        return "Saves no time here."
-    return f"Saves {percent_range(*saving)} of the time."
-
-
 def finding_lines(findings: list[Finding], width: int, *, is_brief: bool = False) -> Iterator[str]:
     """Numbered. Users' lines are long, and are never broken in a word."""
 
@@ -185,10 +182,12 @@ def explanation_lines(view: Explanation, width: int) -> Iterator[str]:
     findings = view.answer.findings
     yield from [*wrapped(width, view.headline), ""] if view.headline else ()
     yield from finding_lines(findings, width) if findings else [view.verdict]
+    yield from ["Each saving is for that fix alone."] * (sum(bool(n.saving) for n in findings) > 1)
     yield from idle_lines(view.idle, width)
     if view.time or view.hardware:
         yield ""
         yield from wrapped(width, *view.time, *hardware_sentences(view.hardware))
+        yield from wrapped(width, *nearness_sentences(view.roofline))
     yield ""
     yield from wrapped(width, view.scope, *view.own_cost_sentences)
     for each in view.not_checked:

@@ -121,6 +121,7 @@ def _timing(base: "Dataset", new: "Dataset", fail_above: float | None, output_fo
                 "mean_steps_us": [timing.step.base_us, timing.step.new_us],
                 "failures": compared.failures,
                 "changed": list(map(attrs.asdict, compared.changed)),
+                "predictions": list(map(attrs.asdict, compared.predictions)),
                 "memory": list(map(attrs.asdict, peaks)),
                 "notes": notes,
             }

@@ -71,6 +71,7 @@ def _show(view: "Explanation", warnings: list[str], output_format: str) -> int:
             "time": view.time,
             "idle": list(map(attrs.asdict, view.idle.parts)),
             "hardware": view.hardware and attrs.asdict(view.hardware),
+            "roofline": view.roofline and attrs.asdict(view.roofline),
             "own_cost": view.own_cost and attrs.asdict(view.own_cost),
             "warnings": warnings,
         }
@@ -79,7 +80,11 @@ def _show(view: "Explanation", warnings: list[str], output_format: str) -> int:
         columns = {"kind": TEXT, "text": TEXT, "cost_ns": INTEGER}
         columns |= dict.fromkeys(["where", "cause", "advice"], TEXT)
         columns |= {"share": REAL, "user_where": TEXT}
-        rows = ([getattr(each, name) for name in columns] for each in answer.findings)
+        rows = [
+            (*(getattr(each, name) for name in columns), *(each.saving or (None, None)))
+            for each in answer.findings
+        ]
+        columns |= {"saving_low": REAL, "saving_high": REAL}
         write_table(from_rows(columns, rows), "csv", sys.stdout)
         warn(f"not checked: {each}" for each in view.not_checked)
     else:

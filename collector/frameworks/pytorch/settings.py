@@ -13,7 +13,7 @@ import torch
 from collector.client.instrument import Instrument, ignoring
 from collector.formats.cpuinfo import processor
 from collector.frameworks.pytorch.device.accelerator import accelerator_in_use
-from collector.vocabulary.names import CPU_SPEEDS, CPU_SPEEDS_VARIABLE, DEVICE_NAME, SETTINGS
+from collector.vocabulary.names import CPU_SPEEDS, DEVICE_NAME, SETTINGS
 
 PACKAGES = (
     *("torch", "numpy", "triton", "torchvision", "transformers", "tokenizers", "accelerate"),
@@ -51,10 +51,8 @@ class Settings:
             self.is_told = True
             found = {name: str(value)[:MAX_CHARS] for name, value in _read().items()}
             self._instrument.add_fact(SETTINGS, json.dumps(found))
-            # A launcher may have taken them to a host with another processor.
-            speeds = os.environ.get(CPU_SPEEDS_VARIABLE, "")
-            if speeds.startswith(json.dumps({"processor": found.get("processor")})[:-1]):
-                self._instrument.add_fact(CPU_SPEEDS, speeds)
+            with ignoring(OSError, ValueError):  # `collector run` has not measured them here
+                self._instrument.add_fact(CPU_SPEEDS, processor().speeds_file.read_text())
 
 
 def _read() -> dict[str, object]:
