@@ -62,7 +62,7 @@ def _measure(model: Model) -> Iterator[HostCost]:
             steps = model.judged[int(np.argmax(means))]
             # Often one rank evaluates or saves for all, and the others wait for it. So they do for
             # a pipeline's stage, of which no collective makes a straggler.
-            may_be_for_all = spot.activity in BETWEEN_STEPS or model.arrivals is None
+            may_be_for_all = spot.activity in BETWEEN_STEPS or model.is_a_pipeline
             is_for_all = may_be_for_all and max(means) >= Limit.UNEVEN_RATIO * ns
             yield HostCost(spot, max(means) if is_for_all else ns, steps, bool(is_for_all))
 

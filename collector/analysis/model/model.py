@@ -135,6 +135,11 @@ class Model:
         return self.whole.once(arrivals)
 
     @functools.cached_property
+    def is_a_pipeline(self) -> bool:
+        """Whether its ranks send to each other, and so do unlike parts of a step."""
+        return bool(self.whole.labels.matching(r"^_?c10d.*::i?(send|recv)").any())
+
+    @functools.cached_property
     def uses_a_device(self) -> bool:
         return uses_a_device(self.whole)
 

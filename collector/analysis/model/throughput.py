@@ -36,7 +36,6 @@ from collector.vocabulary.kinds import NONE
 FEW_STEPS, CHEAP_SPANS = 8, 100_000  # so many steps are read, or as many as have so many spans
 IF_THEY_VARY = 10  # times as many are read if their batches differ
 _SHARES_A_BATCH = r"^_?c10d.*::(all_?reduce|reduce_scatter|all_?to_?all)"  # inside a model's call
-_PIPELINE = r"^_?c10d.*::i?(send|recv)"
 
 Step = list[MicroBatch]
 
@@ -58,7 +57,7 @@ def batches(model: Model) -> Batches | None:
     labels = model.whole.labels
     if not (model.has_steps and labels.is_in("name", *LAYERS).any()):
         return None
-    if labels.matching(_PIPELINE).any():
+    if model.is_a_pipeline:
         return None
     ranks = np.unique([each.loop.rank for each in model.judged])
     read_ranks = spread(ranks, MAX_RANKS)

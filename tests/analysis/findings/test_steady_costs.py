@@ -80,6 +80,6 @@ def test_the_step_before_an_evaluation_has_its_own_number():
 
 def test_what_one_stage_of_a_pipeline_waits_is_not_shared_out_among_the_stages():
     stages = model_of({at(Activity.WAITING, 7): 30}, {Activity.COMMUNICATION: 30})
-    stages.arrivals = None  # sends and receives are no collectives
+    stages.arrivals, stages.is_a_pipeline = None, True
     [finding] = findings(steady_costs, stages)
     assert (finding.share, finding.ranks) == (0.75, (0,))
