@@ -14,6 +14,7 @@ from collector.analysis.findings.finding import Finding
 from collector.analysis.metrics import metrics
 from collector.analysis.numerics.dumps import dumped_calls
 from collector.analysis.reading.dataset import Dataset
+from collector.analysis.reading.jobs import of_one_job
 from collector.analysis.tables.registry import ASSEMBLERS
 from collector.analysis.views.summary import summary
 from collector.analysis.views.summary_text import summary_text
@@ -26,8 +27,10 @@ from collector.vocabulary.clients import Counts
 class Run:
     """A run as it was when it was opened. Open it again to see what has arrived since."""
 
-    def __init__(self, path: Path, folders: list[RunFolder]) -> None:
-        self._dataset = Dataset(folders)
+    def __init__(self, path: Path, folders: list[RunFolder], job: int | str | None = None) -> None:
+        whole = Dataset(folders)
+        self._dataset = of_one_job(whole, job)
+        self._stored = whole if job is None else self._dataset  # nothing is pooled in a list
         self.name = self._dataset.name
         self.path = path
 
@@ -37,12 +40,12 @@ class Run:
     @property
     def spans(self) -> Counts:
         """What became of the run's spans: recorded = stored + filtered + dropped."""
-        return lost_data.counts(self._dataset.clients, "spans")
+        return lost_data.counts(self._stored.clients, "spans")
 
     @property
     def dumps(self) -> Counts:
         """The same for its dumps."""
-        return lost_data.counts(self._dataset.clients, "dumps")
+        return lost_data.counts(self._stored.clients, "dumps")
 
     @property
     def warnings(self) -> list[str]:
@@ -69,7 +72,7 @@ class Run:
 
         Raises InputError if there is none, it has only statistics, or it fails its checksums.
         """
-        calls = [d for d in self._dataset.once(dumped_calls) if (d.call, d.rank) == (call, rank)]
+        calls = [d for d in self._stored.once(dumped_calls) if (d.call, d.rank) == (call, rank)]
         if len(calls) != 1:
             remedy = "Load one by its path, with collector.load_dump." if calls else ""
             raise InputError(f"rank {rank} has {len(calls)} dumps with the call {call}. {remedy}")
@@ -88,7 +91,7 @@ class Run:
         if name in ASSEMBLERS and not is_stored:
             table = ASSEMBLERS[name](self._dataset)
         elif name == "clients":
-            table = clients_table(self._dataset.clients)
+            table = clients_table(self._stored.clients)
         elif name == "labels":
             table = self._dataset.labels.table[:-1]
         else:
@@ -101,9 +104,14 @@ class Run:
         return table.replace_schema_metadata({"warnings": json.dumps(found)} if found else None)
 
 
-def open_run(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Run:
+def open_run(
+    path: str | os.PathLike[str], *more: str | os.PathLike[str], job: int | str | None = None
+) -> Run:
     """Opens a run, which may be live or left by a crash. Raises InputError.
 
     The folders that several hosts wrote for one job make one run: give them all, or their parent.
+    Of a run that holds several jobs, the findings, metrics and summary tables are of one: `job`, by
+    default the one with the most steps. "all" pools them.
     """
-    return Run(Path(path), [each for given in (path, *more) for each in run_folders(Path(given))])
+    folders = [each for given in (path, *more) for each in run_folders(Path(given))]
+    return Run(Path(path), folders, job)

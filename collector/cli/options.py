@@ -68,6 +68,19 @@ class Amount(click.ParamType):  # type: ignore[type-arg]
         self.fail(f"{value!r} is not a number{' above 0' if self._is_positive else ', 0 or more'}.")
 
 
+class JobNumber(click.ParamType):  # type: ignore[type-arg]
+    """A job's number, or `all`."""
+
+    name = "job"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> int | str:
+        if value == "all":
+            return "all"
+        if not (str(value).isdecimal() and len(str(value)) < 10):
+            self.fail(f"{value!r} is not a job. Give its number, or `all`.")
+        return int(value)
+
+
 peak_tflops = click.option(
     "--peak-tflops",
     type=Amount(is_positive=True),
@@ -180,5 +193,6 @@ narrowing = _grouped(
         "ranks": _CAPTURE["ranks"],
         "since": {"type": Duration(), "help": "Only from this long after the run's start."},
         "until": {"type": Duration(), "help": "Only until this long after it, such as 90s."},
+        "job": {"type": JobNumber(), "metavar": "N|all", "help": "Of a run that holds several."},
     },
 )

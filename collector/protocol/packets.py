@@ -90,7 +90,7 @@ class Hello(Packet):
     epoch_offset_ns: Annotated[int, Meta(ge=-(2**62), le=2**62)] = 0
     clock_offset_ns: Annotated[int, Meta(ge=-(2**62), le=2**62)] = 0  # a part of the above
     slurm_job: Text = ""
-    invocation: Text = ""  # $COLLECTOR_INVOCATION: which `collector run` started it
+    invocation: Text = ""  # how it was started, as `vocabulary/invocations.py` has it
     imported: bool = False
     reconnect: bool = False
     acks: bool = False

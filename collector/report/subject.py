@@ -57,7 +57,7 @@ class Subject:
     @property
     def has_ranks(self) -> bool:
         """Whether the run has several, chosen or not."""
-        return len({each.rank for folder in self.dataset.folders for each in folder.clients}) > 1
+        return len({each.rank for each in self.dataset.narrowed(ranks=None).clients}) > 1
 
     @property
     def findings(self) -> list[Finding]:

@@ -3,6 +3,7 @@
 import enum
 import functools
 import re
+from collections.abc import Sequence
 
 from collector.vocabulary import names
 from collector.vocabulary.activities import Activity
@@ -103,8 +104,14 @@ WAITS_FOR_THE_DEVICE = ("synchronize",)  # which has no span while no kernels ar
 # It waits for autograd's thread, or for the pass's collectives. The second is our own stand-in.
 RUNS_BACKWARD = ("_engine_run_backward", "_run_backward_directly")
 WAITS_FOR_A_CLIENT = ("accept",)
-# Files. A thread that is in the first and not in the second waits for a notebook's next cell.
-NOTEBOOK_KERNEL, RUNS_A_CELL = "/ipykernel/kernelapp.py", "/IPython/core/interactiveshell.py"
+NOTEBOOK_KERNEL = "/ipykernel/kernelapp.py"  # the end of a file's path
+_RUNS_A_CELL = "/IPython/core/interactiveshell.py"
+
+
+def is_between_cells(files: Sequence[str]) -> bool:
+    """Whether a stack with these files is of a notebook's kernel that waits for its next cell."""
+    is_in_a_cell = any(each.endswith(_RUNS_A_CELL) for each in files)
+    return not is_in_a_cell and any(each.endswith(NOTEBOOK_KERNEL) for each in files)
 
 
 def pattern(*meanings: Meaning) -> str:

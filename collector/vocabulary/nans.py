@@ -8,6 +8,7 @@ COLLECTIVE = "collective"
 UNWRITTEN = "uninitialized"
 CONSTANT = "constant"  # the job wrote it as a Python number
 UNSEEN = "unseen"  # no operator made it
+OWN_CODE = "own code"  # the same, inside a module that was given and holds only finite values
 
 # The values of `fate` in the table `nan_origins`.
 NOTED = "noted"  # a footnote, unless a later row says more

@@ -173,12 +173,13 @@ class RecordedJob:
     def _summary(self) -> str:
         from collector.analysis.caveats import lost_data
         from collector.analysis.reading.dataset import Dataset
+        from collector.analysis.reading.jobs import of_one_job
         from collector.analysis.views.summary_text import ending_text
         from collector.analysis.views.table_text import DEFAULT_WIDTH
         from collector.store.reader import RunFolder
 
         self._summed_up.append(RunFolder(self._to.folder))
-        dataset = Dataset(self._summed_up)
+        dataset = of_one_job(Dataset(self._summed_up), started_by=self._invocation["id"])
         width = (sys.stderr and screen_width(sys.stderr)) or DEFAULT_WIDTH
         return ending_text(dataset, lost_data.warnings(dataset), width)
 

@@ -34,10 +34,12 @@ def open_sources(
     *,
     is_sent: bool = False,
     peak_tflops: float | None = None,
+    lists_all_jobs: bool = False,
 ) -> Iterator["Dataset"]:
     """Run folders as they are, and traces through a run that lasts as long as the block.
 
     With `is_sent`, the dataset will go to a cluster that another has connected to.
+    Of several jobs it has one, unless the command only `lists_all_jobs` and pools nothing.
     """
     tune_all_but_arrow()
     traces = tuple(path for path in sources if not _is_run(path))
@@ -50,6 +52,7 @@ def open_sources(
         reading = stack.enter_context(read_ahead(traces))
         tune_process()
         from collector.analysis.reading.dataset import Dataset
+        from collector.analysis.reading.jobs import ALL_JOBS, of_one_job
         from collector.store.reader import RunFolder, run_folders
 
         selection = _selection(narrowing)
@@ -65,6 +68,7 @@ def open_sources(
             from collector.analysis.reading.cluster import cluster_runner
 
             dataset.runner = stack.enter_context(cluster_runner(cluster))
+        dataset = of_one_job(dataset, narrowing.get("job", ALL_JOBS if lists_all_jobs else None))
         is_empty = narrowing and next(dataset.spans([], unfinished=True), None) is None
         if is_empty and not len(dataset.table("dumps")):
             flags = ", ".join(f"--{name}" for name in narrowing)
@@ -126,7 +130,7 @@ def _extent(dataset: "Dataset") -> str:
     from collector.analysis.reading.totals import totals
     from collector.text.units import duration
 
-    whole = Dataset(dataset.folders)
+    whole = Dataset(dataset.folders, job=dataset.job)
     seen: dict[str, list[int]] = {"step": [], "rank": [], "start_ns": []}
     for chunk in totals(whole, ["step", "start_ns"], unfinished=True):
         for name, values in seen.items():

@@ -6,7 +6,7 @@ least need not be the cause. What counts is the first collective that has not fi
 """
 
 import collections
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from collector.vocabulary.collectives import plain_name, ranks_text
@@ -26,6 +26,7 @@ class _Verdict(NamedTuple):
     seq: int | None  # None for a send or a receive
     blamed: list[int]
     text: str
+    waiting: Sequence[int] = ()  # the ranks that would go on if the others made their calls
 
 
 def disagreements(by_rank: ByRank) -> list[dict[str, object]]:
@@ -43,12 +44,18 @@ def disagreements(by_rank: ByRank) -> list[dict[str, object]]:
         for waiting, late, text in unmatched[group]:
             is_waited_for = late != waiting and _may_wait(by_rank[waiting])
             blamed, why_not = _blame([late] if is_waited_for else [], excuses, None)
-            verdicts.append(_Verdict(None, blamed, text + why_not))
+            verdicts.append(_Verdict(None, blamed, text + why_not, [waiting] * is_waited_for))
         found += [(group, verdict) for verdict in verdicts]
     found.sort(key=lambda each: not each[1].blamed)
     return [
-        {"group": group, "seq": seq, "ranks": blamed, "text": f"In group {group}, {text}."}
-        for group, (seq, blamed, text) in found[:MAX_TOLD]
+        {
+            "group": group,
+            "seq": seq,
+            "ranks": blamed,
+            "waiting": list(waiting),
+            "text": f"In group {group}, {text}.",
+        }
+        for group, (seq, blamed, text, waiting) in found[:MAX_TOLD]
     ]
 
 
@@ -120,7 +127,8 @@ def _lag(group: str, members: ByRank, excuses: Mapping[int, dict[str, str]]) -> 
     if behind:
         blamed, why_not = _blame(behind, excuses, group)
         verb = "is" if len(behind) == 1 else "are"
-        return _Verdict(seq, blamed, f"{text}, and {ranks_text(behind)} {verb} behind{why_not}")
+        text += f", and {ranks_text(behind)} {verb} behind{why_not}"
+        return _Verdict(seq, blamed, text, waiting)
     if unknown := [rank for rank in members if rank not in last]:
         return _Verdict(seq, [], f"{text}. It is not known how far {ranks_text(unknown)} got")
     if len(members) < max(each.sizes.get(group, 0) for each in members.values()):

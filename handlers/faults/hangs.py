@@ -25,9 +25,17 @@ class Stall(NamedTuple):
     seconds: float
     thread: int | None  # the one that is stuck, if the others are known not to matter
     is_busy: bool  # it computes in Python, so it may only be slow
+    waits_for_the_busy: bool  # the same holds for the processes that it waits for
     is_in_a_span: bool
     others_work: bool
     is_exiting: bool
+    may_wait_for_threads: bool  # for those that work, though its stack does not say so
+
+    @property
+    def may_be_slow(self) -> bool:
+        """Readers leave the report of such a stall out once it has gone on."""
+        computes = self.is_busy or self.waits_for_the_busy
+        return (computes and not self.is_in_a_span) or self.may_wait_for_threads
 
 
 class Watch:
@@ -37,10 +45,12 @@ class Watch:
         self.progress_ns = context.client.now_ns()
         self.latest_start_ns = 0  # of a finished span that counts as progress
         self.stacks = ""  # the latest text that was whole
-        self.pid, self.rank = context.client.pid, context.client.rank
+        self.pid = context.client.pid
         self._has_busy_workers = False  # it waits for processes that compute in Python
         self._now_ns = context.client.now_ns
         self._main_thread: int | None = None  # the one that runs the steps or the collectives
+        self._idle_ns = 0  # when it last waited for a request or a task
+        self._excused_ns = 0  # when the ranks that it waits for were last seen at work
         self._others_ns = 0  # the other threads' latest progress
         self._signs = stack_text.Signs()
         self._busy_at_ns: dict[int, int] = {}  # when each thread was last told to be busy
@@ -78,12 +88,27 @@ class Watch:
 
     @property
     def waits_for_processes(self) -> bool:
-        return stack_text.waits_for_processes(self._own_frames(self._main_thread or self.pid))
+        thread = self._main_thread or self.pid
+        is_in_waitpid = thread in self._signs.waiting_for_children
+        return is_in_waitpid or stack_text.waits_for_processes(self._own_frames(thread))
+
+    def is_at_work(self, timeout_s: float) -> bool:
+        """Whether it makes progress, or computes and is not yet overdue."""
+        patience_s = timeout_s * (BUSY_PATIENCE if self.computes(timeout_s) else 1)
+        return self._now_ns() - self.progress_ns < patience_s * 1e9
+
+    def computes(self, timeout_s: float) -> bool:
+        return self._is_busy(self._main_thread, timeout_s) or self._has_busy_workers
+
+    def excuse(self) -> None:
+        """For a moment, which covers the time that the end of its wait takes to be told."""
+        self._excused_ns = self._now_ns()
 
     def add_workers(self, workers: Iterable["Watch"]) -> None:
         """While it waits for other processes, their progress is its own."""
         self._has_busy_workers = False
         if self.waits_for_processes:
+            self._has_busy_workers = self._signs.has_busy_children
             for worker in workers:
                 self.progress_ns = max(self.progress_ns, worker.progress_ns)
                 self._has_busy_workers |= bool(worker._signs.busy_threads)
@@ -104,19 +129,48 @@ class Watch:
         if stack_text.waits_for_a_cell(self._own_frames(self._main_thread or self.pid)):
             self.note_progress()
         now_ns, signs = self._now_ns(), self._signs
+        if not inside and self._is_idle():
+            self._idle_ns = now_ns
         if not (inside or has_loop or signs.is_exiting):
             return None  # a server that waits for requests, say
-        # One sample can miss a busy thread, as on a machine that gives it no core for a moment.
-        busy = [each for each, ns in self._busy_at_ns.items() if now_ns - ns < timeout_s / 2 * 1e9]
-        is_busy = bool(busy) if thread is None else thread in busy
-        is_busy |= self._has_busy_workers
+        if now_ns - self._excused_ns < timeout_s / 2 * 1e9:
+            return None
+        is_busy = self._is_busy(thread, timeout_s)
         is_in_a_span = bool(inside) if thread is None else thread in inside
-        seconds = (now_ns - self.progress_ns) / 1e9
-        patience_s = timeout_s * (BUSY_PATIENCE if is_busy and not is_in_a_span else 1)
+        seconds = (now_ns - max(self.progress_ns, self._idle_ns)) / 1e9
+        is_patient = (is_busy or self._has_busy_workers) and not is_in_a_span
+        patience_s = timeout_s * (BUSY_PATIENCE if is_patient else 1)
         if seconds < patience_s or (signs.is_exiting and seconds < LEAST_EXIT_S):
             return None
         others_work = now_ns - self._others_ns < timeout_s * 1e9
-        return Stall(seconds, thread, is_busy, is_in_a_span, others_work, signs.is_exiting)
+        is_waiting = thread is not None and stack_text.waits_on_a_condition(
+            self._own_frames(thread)
+        )
+        return Stall(
+            seconds=seconds,
+            thread=thread,
+            is_busy=is_busy,
+            waits_for_the_busy=self._has_busy_workers,
+            is_in_a_span=is_in_a_span,
+            others_work=others_work,
+            is_exiting=signs.is_exiting,
+            may_wait_for_threads=others_work and is_waiting and not is_in_a_span,
+        )
+
+    def _is_busy(self, thread: int | None, timeout_s: float) -> bool:
+        """One sample can miss a busy thread, as on a machine that gives it no core for a moment."""
+        since_ns = self._now_ns() - timeout_s / 2 * 1e9
+        busy = [each for each, ns in self._busy_at_ns.items() if ns > since_ns]
+        return bool(busy) if thread is None else thread in busy
+
+    def _is_idle(self) -> bool:
+        """A server on a side thread, as for metrics, says nothing of the thread that trains."""
+        stacks = {each["thread"]: each["frames"] for each in stack_text.stacks(self.stacks)}
+        own = stacks.pop(self._main_thread, None) or stacks.pop(self.pid, [])
+        if stack_text.is_idle(own):
+            return True
+        joins = stack_text.waits_for_threads(own)
+        return bool(stacks) and joins and all(map(stack_text.is_idle, stacks.values()))
 
     def _find_main_thread(self, spans: Spans) -> None:
         threads = spans.column("thread")[self._leads[spans.label]]

@@ -31,6 +31,7 @@ from collector.nodes import (
     Spans,
     Totals,
 )
+from collector.vocabulary.invocations import Invocation, parse_invocation
 from collector.vocabulary.names import (
     ACCELERATOR,
     CUPTI,
@@ -57,10 +58,14 @@ STUCK_NS = 10**9  # a rank that ends so long after its last collective may have 
 _GAVE_UP_WAITING = re.compile(r"(?i)(gloo|nccl|collective|DistBackend).*(timed out|timeout)", re.S)
 
 
+_Left = tuple[Invocation, collectives.Ledger]  # kept by its rank and its rendezvous
+
+
 class _Client:
     """All that the node keeps about one client."""
 
     def __init__(self, context: Context) -> None:
+        self.invocation = parse_invocation(context.client.invocation) or Invocation()
         self.recent = RecentWork(context)
         self.collectives = collectives.Collectives(context)
         self.layouts = Layouts()
@@ -103,7 +108,7 @@ class Faults(Node):
     max_exception_records: int = attrs.field(default=16, validator=attrs.validators.ge(0))
     _clients: dict[Context, _Client] = attrs.field(factory=dict, init=False)
     # A rank that has died is still the one that the others wait for.
-    _left: dict[RunContext, dict[int, collectives.Ledger]] = attrs.field(factory=dict, init=False)
+    _left: dict[RunContext, dict[tuple[int, str], _Left]] = attrs.field(factory=dict, init=False)
 
     async def run_closed(self, run: RunContext) -> None:
         self._left.pop(run, None)
@@ -113,8 +118,12 @@ class Faults(Node):
 
     async def client_closed(self, context: Context) -> None:
         client = self._clients.pop(context)
-        if (ledger := client.collectives.ledger).sizes or ledger.progress:
-            self._left.setdefault(context.run, {})[context.client.rank] = ledger
+        if _has_groups(client):
+            key = context.client.rank, client.invocation.rendezvous
+            self._left.setdefault(context.run, {})[key] = (
+                client.invocation,
+                client.collectives.ledger,
+            )
 
     async def handle(self, packet: Packet, context: Context) -> Packet:
         client = self._clients[context]
@@ -190,7 +199,7 @@ class Faults(Node):
         ledger.waits_for_its_device = client.has_a_device and _is_in_a_wait(open_spans, watch)
         has_unchosen_steps = options.steps is not None and client.unsent.spans_filtered > 0
         has_steps = recent.has_steps or has_unchosen_steps
-        watch.add_workers(self._pool_workers(context))
+        watch.add_workers(self._children(context))
         stall = watch.stall(open_spans, options.hang_timeout, has_steps or not ledger.is_empty)
         if stall is None or client.hang is not None:
             return
@@ -198,11 +207,17 @@ class Faults(Node):
         is_at_work = has_steps or open_spans or stall.is_exiting or ledger.waits_for_its_device
         if not (is_at_work or compared["collectives"]):
             return  # a server of several ranks waits for requests, and no rank waits for it
+        late = self._awaited_ranks(context, compared["collectives"])
+        if late and all(each.is_at_work(options.hang_timeout) for each in late):
+            watch.excuse()  # as in a barrier, while rank 0 evaluates
+            return
+        if late and all(each.computes(options.hang_timeout) for each in late):
+            stall = stall._replace(waits_for_the_busy=True, is_in_a_span=False)
         details = recent.summary(open_spans) | _about(stall) | compared
         details["after_step"] = recent.step_before(open_spans)
         stacks = [*stack_text.stacks(watch.stacks), *self._busy_workers(context)]
         if watch.waits_for_processes:
-            workers = (n for n in self._pool_workers(context) if n.rank == context.client.rank)
+            workers = self._children(context)
             children = (each for n in workers for each in stack_text.child(n.stacks, n.pid))
             stacks += itertools.islice(children, MAX_CHILDREN)
         details |= await _with_sources(stacks, context)
@@ -220,29 +235,52 @@ class Faults(Node):
         """The part of a report that says which ranks the others wait for."""
         if not is_wanted:
             return {}
-        by_rank = dict(self._left.get(context.run, {}))
-        for other, each in self._clients.items():
-            ledger = each.collectives.ledger
-            # Of a rank's several processes, the one that has collectives.
-            is_known = other.client.rank in by_rank and not (ledger.sizes or ledger.progress)
-            if other.run is context.run and not is_known:
-                by_rank[other.client.rank] = ledger
+        own, left = self._clients[context].invocation, self._left.get(context.run, {})
+        by_rank = {rank: each for (rank, _), (told, each) in left.items() if own.may_meet(told)}
+        for rank, each in self._ranks(context).items():
+            if rank not in by_rank or _has_groups(each):
+                by_rank[rank] = each.collectives.ledger
         return {"collectives": disagreements(by_rank)}
 
-    def _pool_workers(self, context: Context) -> Iterator[Watch]:
-        """Those that this process may have started. A data loader's are not among them."""
+    def _ranks(self, context: Context) -> dict[int, _Client]:
+        """Those of its job that live. Of a rank's several processes, the one with collectives."""
+        own, by_rank = self._clients[context].invocation, dict[int, _Client]()
+        for other, each in self._clients.items():
+            is_a_peer = other.run is context.run and own.may_meet(each.invocation)
+            if is_a_peer and (other.client.rank not in by_rank or _has_groups(each)):
+                by_rank[other.client.rank] = each
+        return by_rank
+
+    def _awaited_ranks(self, context: Context, stuck: list[dict[str, Any]]) -> list[Watch]:
+        """The late ranks at the ends of its waits. Empty if anything else is amiss."""
+        if not any(context.client.rank in each["waiting"] for each in stuck):
+            return []
+        if any(each["ranks"] and not each["waiting"] for each in stuck):
+            return []
+        living, late = self._ranks(context), {rank for each in stuck for rank in each["ranks"]}
+        are_all_alive = all(rank in living and _has_groups(living[rank]) for rank in late)
+        return [living[rank].watch for rank in late] if are_all_alive else []
+
+    def _descendants(self, context: Context) -> Iterator[_Client]:
         for other, each in self._clients.items():
             is_near = (other.run, other.client.host) == (context.run, context.client.host)
-            if each.is_in_a_pool and not each.role and is_near and other is not context:
-                yield each.watch
+            if is_near and context.client.pid in each.invocation.parents:
+                yield each
+
+    def _children(self, context: Context) -> Iterator[Watch]:
+        """The processes that it may wait for. A data loader's are not among them."""
+        return (each.watch for each in self._descendants(context) if not each.role)
 
     def _busy_workers(self, context: Context) -> Iterator[dict[str, Any]]:
         """A rank that waits for data is stuck where one of its loader's workers is."""
-        own = (context.run, context.client.rank, context.client.host)
-        for other, each in self._clients.items():
-            is_own = (other.run, other.client.rank, other.client.host) == own
-            if each.role and is_own and other is not context:
-                yield from stack_text.busy_worker(each.watch.stacks, other.client.pid)
+        for each in self._descendants(context):
+            if each.role:
+                yield from stack_text.busy_worker(each.watch.stacks, each.watch.pid)
+
+
+def _has_groups(client: _Client) -> bool:
+    ledger = client.collectives.ledger
+    return bool(ledger.sizes or ledger.progress)
 
 
 def _take_spans(spans: Spans, client: _Client) -> None:
@@ -293,13 +331,14 @@ def _about(stall: Stall) -> dict[str, Any]:
     notes = []
     if stall.is_busy:
         notes.append("It is computing in Python, so it may be slow rather than stuck.")
+    elif stall.waits_for_the_busy:
+        notes.append("A process that it waits for is computing, and may be slow rather than stuck.")
     if stall.thread is not None and stall.others_work:
         notes.append(f"Thread {stall.thread} runs its loop and is stuck. Other threads go on.")
     return {
         "stuck_thread": stall.thread,
         "at_exit": stall.is_exiting,
-        # Readers leave such a report out once it has gone on.
-        "may_be_slow": stall.is_busy and not stall.is_in_a_span,
+        "may_be_slow": stall.may_be_slow,
         "note": " ".join(notes) or None,
     }
 

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import msgspec
 
-from collector.vocabulary.frameworks import NOTEBOOK_KERNEL, RUNS_A_CELL, RUNS_BACKWARD
+from collector.vocabulary.frameworks import RUNS_BACKWARD, is_between_cells
 from collector.vocabulary.names import DATA_WORKER, OWN_FOLDERS
 
 MAX_FRAMES = 60
@@ -19,16 +19,36 @@ _FATAL |= {"Illegal instruction": "SIGILL"}
 _THREAD = re.compile(r"^(Current thread|Thread) 0x([0-9a-f]{1,16}).*\n((?:  .*\n)*)", re.MULTILINE)
 _FRAME = re.compile(r'  File "(.*)", line ([0-9]+) in (.*)')
 _OURS = re.compile(OWN_FOLDERS)
+# joblib and Dask poll for their results, whether threads or processes work them out.
+_GATHERS = r"/joblib/parallel\.py:\d+ in _?retrieve$|/dask/local\.py:\d+ in queue_get$"
 # Frames in which a thread waits for work that it has given to other threads.
 _WAITS_FOR_THREADS = re.compile(
     r"/threading\.py:\d+ in (join|_shutdown)$|/concurrent/futures/_base\.py:"
     r"|/multiprocessing/pool\.py:|/queue\.py:\d+ in join$"
     rf"| in ([\w.<>]+\.)?({'|'.join(RUNS_BACKWARD)})$"
     r"|/asyncio/base_events\.py:\d+ in _run_once$"
+    f"|{_GATHERS}"
 )
 _WAITS_FOR_PROCESSES = re.compile(
     r"/multiprocessing/(pool\.py:|(process|spawn)\.py:\d+ in join$)|/concurrent/futures/_base\.py:"
+    rf"|/subprocess\.py:\d+ in (wait|communicate)$|{_GATHERS}"
 )
+_WAITS_ON_A_CONDITION = re.compile(r"/threading\.py:\d+ in wait$")
+# The inner ends of the stacks of idle servers and workers, a frame on each line.
+_SELECTS = r"\n.*/selectors\.py:\d+ in select"
+_IDLE_ENDS = (
+    r"/socket\.py:\d+ in accept",
+    rf"/socketserver\.py:\d+ in (serve_forever|handle_request){_SELECTS}",
+    # uvloop has no frames, so its loop ends in the one that started it.
+    r"/(uvicorn|hypercorn|sanic|tornado|aiohttp)/.*(\n(?=.*/(asyncio|uvloop)/).*)+"
+    rf"(in _run_once{_SELECTS}|in run)",
+    r"/grpc/_server\.py:\d+ in wait_for_termination(\n.*)*",
+    r"/gradio/blocks\.py:\d+ in block_thread",
+    r"/waitress/wasyncore\.py:\d+ in poll2?",
+    r"/gunicorn/workers/sync\.py:\d+ in wait",
+    r"(/pool\.py:\d+ in worker| in _process_worker)\n.*/queues\.py:\d+ in get(\n.*)*",
+)
+_IDLES = re.compile(rf"({'|'.join(_IDLE_ENDS)})\Z")
 _STARTS_A_CHILD = re.compile(r"/multiprocessing/process\.py:\d+ in _bootstrap$")
 _WAITS_FOR_WORK = re.compile(r"/multiprocessing/queues\.py:\d+ in get$")
 
@@ -40,6 +60,8 @@ class Signs:
     busy_threads: tuple[int, ...] = ()  # those that compute in Python
     unrecorded: int = 0  # it goes up while operators run outside the chosen steps
     is_exiting: bool = False
+    waiting_for_children: tuple[int, ...] = ()  # the threads that are in `waitpid`
+    has_busy_children: bool = False
 
 
 def is_whole(text: str) -> bool:
@@ -69,8 +91,18 @@ def waits_for_processes(frames: list[str]) -> bool:
 
 def waits_for_a_cell(frames: list[str]) -> bool:
     """Of a notebook's kernel. A stack that is cut short may have lost the cell's frames."""
-    text = "\n".join(frames)
-    return NOTEBOOK_KERNEL in text and RUNS_A_CELL not in text and len(frames) < MAX_FRAMES
+    files = [each.rpartition(":")[0] for each in frames]
+    return is_between_cells(files) and len(frames) < MAX_FRAMES
+
+
+def is_idle(frames: list[str]) -> bool:
+    """Whether a server waits for a request, or a pool's worker for a task."""
+    return bool(_IDLES.search("\n".join(frames)))
+
+
+def waits_on_a_condition(frames: list[str]) -> bool:
+    """As on a queue or an event. That does not say whom the wait is for."""
+    return any(map(_WAITS_ON_A_CONDITION.search, frames[-1:]))
 
 
 def was_terminated(text: str) -> bool:
@@ -123,9 +155,10 @@ def busy_worker(text: str, pid: int) -> Iterator[dict[str, Any]]:
 
 
 def child(text: str, pid: int) -> Iterator[dict[str, Any]]:
-    """A process of `multiprocessing`, unless it waits for work. Inherited frames are left out."""
+    """A child, unless it waits for work. What `multiprocessing`'s has inherited is left out."""
     for stack in stacks(text):
         frames = stack["frames"]
         starts = [at for at, frame in enumerate(frames) if _STARTS_A_CHILD.search(frame)]
-        if starts and not any(map(_WAITS_FOR_WORK.search, own := frames[starts[-1] :])):
+        own = frames[starts[-1] :] if starts else frames * (stack["thread"] == pid)
+        if own and not any(map(_WAITS_FOR_WORK.search, own)):
             yield stack | {"name": f"its child (pid {pid})", "frames": own, "child": pid}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from collector.analysis.caveats import coverage, job_launches, sampling
+from collector.analysis.caveats import coverage, jobs, sampling
 from collector.analysis.model.coverage import Folding, folding
 from collector.analysis.reading.dataset import Dataset
 from collector.text.units import duration
@@ -33,7 +33,7 @@ def warnings(dataset: Dataset) -> list[str]:
         *_unfinished(dataset.clients),
         *_missing_ends(dataset),
         *_folding(dataset),
-        *job_launches.caveats(dataset),
+        *jobs.caveats(dataset),
         *sampled,
         *coverage.caveats(dataset),
         *(each for each in _stored_warnings(dataset) if not each.endswith(said)),

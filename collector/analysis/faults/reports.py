@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from collector.analysis.faults.consequences import early_exits, mark_consequences
+from collector.analysis.faults.consequences import ENDINGS, early_exits, mark_consequences
 from collector.analysis.faults.hang_causes import hang_causes
 from collector.analysis.faults.job_line import Line, job_lines, stack_lines, traceback_lines
 from collector.analysis.faults.streams import place_tasks
@@ -11,16 +11,27 @@ from collector.analysis.faults.unseen_deaths import unseen_deaths
 from collector.analysis.memory.autopsy import autopsy
 from collector.analysis.model.locations import user_where
 from collector.analysis.reading.dataset import Dataset
-from collector.analysis.reading.invocations import attempts_by_client
+from collector.analysis.reading.jobs import attempts_by_client, jobs
 
 Report = dict[str, Any]
 
 UNWINDING_NS = 2 * 10**9  # spans end as an exception leaves them, just before it is reported
-_ENDINGS = ("crash", "exception")
 
 
 def fault_reports(dataset: Dataset) -> list[Report]:
-    """In order of time. A hang has `recovered`: the text of its end, or None."""
+    """In order of time. A hang has `recovered`: the text of its end, or None.
+
+    Where a run holds several jobs, each report has its `job`, and they are in the order of those.
+    """
+    if len(every := jobs(dataset)) < 2:
+        return _reports_of_one_job(dataset)
+    chosen = [dataset.job] if dataset.job else every
+    return [
+        n | {"job": job.number} for job in chosen for n in _reports_of_one_job(dataset.of_job(job))
+    ]
+
+
+def _reports_of_one_job(dataset: Dataset) -> list[Report]:
     reports: list[Report] = []
     ended: set[int] = set()  # clients with a report of their crash or exception
     hangs: dict[tuple[int, int], Report] = {}
@@ -36,7 +47,7 @@ def fault_reports(dataset: Dataset) -> list[Report]:
             hang = hangs.pop((row["client"], details["hang"]), {})
             hang["recovered"], resumed[row["client"]] = row["cause"], (hang, row["time_ns"])
             continue
-        if row["kind"] in _ENDINGS and row["client"] in resumed:
+        if row["kind"] in ENDINGS and row["client"] in resumed:
             hang, time_ns = resumed.pop(row["client"])
             if row["time_ns"] - time_ns < UNWINDING_NS and not details.get("worked_since_hang"):
                 hang["recovered"] = None
@@ -48,18 +59,18 @@ def fault_reports(dataset: Dataset) -> list[Report]:
         reports.append(report := report | {"pid": client.pid, "host": client.host, **details})
         report |= _place(report) | {"attempt": attempts[row["client"]]}
         place_tasks(dataset, report, row["process"])
-        if row["kind"] in _ENDINGS:
+        if row["kind"] in ENDINGS:
             ended.add(row["client"])
             report |= _autopsy(dataset, report, row["process"])
         if row["kind"] == "hang":
             hangs[row["client"], row["number"]] = report
             report["causes"] = list(hang_causes(dataset, report, row["process"]))
             # An exception, as when a hung job is interrupted, also ends with a goodbye.
-            is_well = client.state == "closed" and last[row["client"]]["kind"] not in _ENDINGS
+            is_well = client.state == "closed" and last[row["client"]]["kind"] not in ENDINGS
             report["recovered"] = "it later ended normally" if is_well else None
     reports = [each for each in reports if not (each.get("may_be_slow") and each["recovered"])]
     reports += [each | _place(each) | {"autopsy": None} for each in early_exits(dataset, reports)]
-    mark_consequences(reports)
+    mark_consequences(dataset, reports)
     reports.sort(key=_causes_first)
     numbers = {(each.host, each.pid): at for at, each in enumerate(dataset.clients)}
     for report in unseen_deaths(dataset, ended):

@@ -21,6 +21,8 @@ _VERBS = {"crash": "died", "exception": "raised", "hang": "hung", "kernel": "had
 
 def headline(report: Report) -> str:
     who = f"rank {report['rank']} (pid {report['pid']})"
+    if report.get("job"):
+        who += f" of job {report['job']}"
     if report.get("role"):
         who = f"a {report['role']} of {who}"
     if report.get("unseen"):

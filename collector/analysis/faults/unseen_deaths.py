@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from collector.analysis.reading.dataset import Dataset
-from collector.analysis.reading.invocations import Invocation, invocations
+from collector.analysis.reading.jobs import invocations, jobs
 from collector.store.journal import Ending, read_endings
 from collector.vocabulary.clients import ClientRecord
+from collector.vocabulary.invocations import Invocation
 from collector.vocabulary.names import DATA_WORKER
 
 Report = dict[str, Any]
@@ -31,12 +32,20 @@ def unseen_deaths(dataset: Dataset, reported: set[int]) -> Iterator[Report]:
         helpers = {fact["client"] for fact in facts if fact["value"] == DATA_WORKER}
         explained = {started_by[client].id for client in reported if client in started_by}
         for name, ending in endings.items():
-            if ending.status < 0 and name not in explained and dataset.selection.ranks is None:
+            is_chosen = dataset.selection.ranks is None and _is_its_ending(dataset, name)
+            if ending.status < 0 and name not in explained and is_chosen:
                 yield _ended_by_signal(ending)
         for client in sorted(folder.abandoned & chosen.keys() - reported - helpers):
             is_known = started_by.get(client, Invocation()).id in endings
             if not is_known and not _is_running(chosen[client]):
                 yield _killed_unseen(chosen[client])
+
+
+def _is_its_ending(dataset: Dataset, invocation: str) -> bool:
+    """A command's end is that of the last job that it has started."""
+    every = jobs(dataset)
+    own = [each for each in every if invocation in each.started_by] or every
+    return dataset.job is None or dataset.job.number == own[-1].number
 
 
 def without_faults(dataset: Dataset) -> str:

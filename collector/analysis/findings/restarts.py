@@ -1,5 +1,7 @@
 """Finds a job that was restarted, and says what that cost."""
 
+import numpy as np
+
 from collector.analysis.findings.finding import RESTART, Finding
 from collector.analysis.findings.registry import Results, rule
 from collector.analysis.model.attempts import Attempt, attempts, lost_ns
@@ -15,12 +17,13 @@ def restarts(model: Model) -> Results:
         return
     text = f"The job took {len(every):,} attempts"
     text += f", and lost {duration(lost_ns(every))} to restarts." if lost_ns(every) else "."
-    edges = [ns for each in every for loop in each.loops for ns in loop.steps.windows.extent]
+    worked_ns = sum(int(np.ptp(n.loops[0].steps.windows.extent)) for n in every if n.loops)
+    whole_ns = worked_ns + sum(each.downtime_ns or 0 for each in every)
     yield Finding(
         kind=RESTART,
         text=text,
         cost_ns=lost_ns(every),
-        share=lost_ns(every) / (max(edges) - min(edges)) if lost_ns(every) else None,
+        share=lost_ns(every) / whole_ns if lost_ns(every) else None,
         evidence=tuple(map(_told, every[:MAX_TOLD])),
         advice="Mend what ended each attempt, and save more often. See `summary --table attempts`.",
     )
@@ -32,7 +35,9 @@ def _told(attempt: Attempt) -> str:
     text = f"Attempt {attempt.number} took {counted(attempt.steps, 'step')}."
     if attempt.downtime_ns is None:
         return text
-    text += f" The next step began {duration(attempt.downtime_ns)} later."
+    text += f" Downtime: {duration(attempt.downtime_ns)}."
+    if not attempt.steps:
+        return text
     if attempt.redone_steps is None:
         return f"{text} How many were done twice is not known: no checkpoint was seen."
     return f"{text} Done twice: {attempt.redone_steps:,}, in {duration(attempt.redone_ns or 0)}."

@@ -15,7 +15,7 @@ from collector.analysis.model.locations import Hotspot, Subject
 from collector.analysis.model.sampled_time import SampledTime, sampled_time
 from collector.analysis.model.step_spans import is_of_judged_attempt
 from collector.analysis.reading.dataset import Dataset
-from collector.analysis.reading.invocations import attempts_by_client
+from collector.analysis.reading.jobs import attempts_by_client
 from collector.analysis.reading.settings import has_only_some_steps
 from collector.intervals import Intervals, Mask, Times
 from collector.vocabulary.activities import OVERHEADS, Activity

@@ -16,7 +16,7 @@ from collector.analysis.model.idle import Idle, idle_of
 from collector.analysis.model.loop import Loop, StepSet, loops
 from collector.analysis.model.processes import uses_a_device
 from collector.analysis.model.span_sample import MAX_RANKS, spread
-from collector.analysis.model.step_spans import judged_attempt
+from collector.analysis.model.step_spans import is_of_judged_attempt
 from collector.analysis.model.unseen_device import OtherWork, other_work
 from collector.analysis.reading.columns import within
 from collector.analysis.reading.dataset import Dataset
@@ -55,8 +55,8 @@ class Model:
     @functools.cached_property
     def loops(self) -> list[Loop]:
         """Of all ranks, in one attempt: steps' numbers and collectives start again with each."""
-        attempt = self.whole.once(judged_attempt)
-        return [each for each in self.whole.once(loops) if each.attempt == attempt]
+        is_judged = is_of_judged_attempt(self.whole)
+        return [each for each in self.whole.once(loops) if is_judged[each.client]]
 
     @property
     def steps_of_all_attempts(self) -> list[StepSet]:

@@ -8,7 +8,7 @@ from collector.analysis.model.stacks import catalogs
 from collector.analysis.reading.columns import numbers, pick
 from collector.analysis.reading.dataset import Dataset
 from collector.intervals import Intervals
-from collector.vocabulary.frameworks import NOTEBOOK_KERNEL, RUNS_A_CELL
+from collector.vocabulary.frameworks import NOTEBOOK_KERNEL, is_between_cells
 
 
 def between_cells(dataset: Dataset, client: int) -> Intervals:
@@ -19,9 +19,7 @@ def between_cells(dataset: Dataset, client: int) -> Intervals:
     rows = pick(rows, rows["client"] == client)
 
     def is_between(stack: int) -> bool:
-        files = [each.file for each in catalog.frames(stack)]
-        is_in_a_cell = any(each.endswith(RUNS_A_CELL) for each in files)
-        return not is_in_a_cell and any(each.endswith(NOTEBOOK_KERNEL) for each in files)
+        return is_between_cells([each.file for each in catalog.frames(stack)])
 
     stacks = list(filter(is_between, np.unique(rows["stack"]).tolist()))
     rows = pick(rows, np.isin(rows["stack"], stacks))

@@ -5,8 +5,8 @@ import numpy as np
 from collector.analysis.model.notebooks import between_cells
 from collector.analysis.model.samples import SAMPLE_NS
 from collector.analysis.reading.columns import Columns, grouped, pick
-from collector.analysis.reading.dataset import Dataset, Selection
-from collector.analysis.reading.invocations import attempts_by_client
+from collector.analysis.reading.dataset import Dataset
+from collector.analysis.reading.jobs import jobs
 from collector.analysis.reading.settings import has_only_some_steps
 from collector.intervals import Mask, end_to_end
 from collector.vocabulary.kinds import NONE
@@ -47,24 +47,23 @@ def step_windows(dataset: Dataset) -> dict[int, Columns]:
     return by_client
 
 
-def judged_attempt(dataset: Dataset) -> int:
-    """The attempt with the most steps, or of a live run the latest. Ask through `dataset.once`."""
-    attempts = dataset.once(attempts_by_client)
-    if not any(attempts.values()):
-        return 0
-    whole = dataset.selecting(Selection())
-    is_live = any("live" in folder.part_states for folder in whole.folders)
-    counts = (
-        (0 if is_live else len(steps["step"]), attempts[whole.clients[client].client])
-        for client, steps in whole.once(step_windows).items()
-    )
-    return max(counts, default=(0, max(attempts.values())))[1]
-
-
 def is_of_judged_attempt(dataset: Dataset) -> Mask:
-    """For each of `dataset.clients`."""
-    attempts, judged = dataset.once(attempts_by_client), dataset.once(judged_attempt)
-    return np.array([attempts.get(each.client, 0) == judged for each in dataset.clients], bool)
+    """For each of `dataset.clients`. That is the one with the most steps, or if live the latest."""
+    unjudged = dataset.once_for_run(_of_unjudged_attempts)
+    return np.array([each.client not in unjudged for each in dataset.clients], bool)
+
+
+def _of_unjudged_attempts(whole: Dataset) -> set[int]:
+    """The ids of their clients."""
+    is_live, unjudged = any("live" in each.part_states for each in whole.folders), set[int]()
+    for attempts in (job.attempts for job in jobs(whole) if any(job.attempts.values())):
+        steps = {
+            whole.clients[row].client: n["step"] for row, n in whole.once(step_windows).items()
+        }
+        counts = ((0 if is_live else len(steps[n]), attempts[n]) for n in attempts if n in steps)
+        _, judged = max(counts, default=(0, max(attempts.values())))
+        unjudged |= {client for client, attempt in attempts.items() if attempt != judged}
+    return unjudged
 
 
 def _stride(dataset: Dataset, client: int, steps: Columns) -> int:

@@ -72,7 +72,7 @@ def dumped_calls(dataset: Dataset) -> list[Dumped]:
     """In the order they were made."""
     calls, fields = [], attrs.fields_dict(Dumped)
     for folder in dataset.folders:
-        own = Dataset([folder], dataset.selection)
+        own = Dataset([folder], dataset.selection, dataset.job)
         tensors: dict[tuple[int, int], dict[str, Any]] = collections.defaultdict(dict)
         for row in own.table("tensors").to_pylist():
             tensors[row["client"], row["call"]][row["tensor"]] = row

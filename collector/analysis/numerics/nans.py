@@ -153,7 +153,7 @@ class _Stored:
         if first.cause == nans.COLLECTIVE:
             detail = f"{detail or ''} No rank was seen to make it: the sum over the ranks may have "
             detail = f"{detail.lstrip()}overflowed, or that rank was not checked."
-        if first.cause == nans.UNSEEN:
+        if first.cause in (nans.UNSEEN, nans.OWN_CODE):
             detail = (
                 f"A file, numpy or an extension's kernel has written it. {detail or ''}".strip()
             )

@@ -47,6 +47,17 @@ class Selection:
     until_ns: int | None = None
 
 
+@attrs.frozen(kw_only=True, eq=False)
+class Job:
+    """One of the jobs that have recorded into a run. `jobs.py` tells them apart."""
+
+    number: int  # from 1
+    attempts: dict[int, int]  # by the id of each of its clients. They count from 0
+    first: ClientRecord
+    started_by: set[str]  # the ids of the `collector run`s above it
+    steps: int  # counted only where the run has several jobs
+
+
 class Piece(NamedTuple):
     """Some segments of one folder, which may have a digest."""
 
@@ -59,14 +70,22 @@ class Dataset:
     """The chosen part of one or more run folders, which every analysis reads.
 
     Any thread may read it. In what it returns, times count from the epoch and NONE is null.
+    With a `job`, it has only that job's processes, however its selection is widened.
     """
 
-    def __init__(self, folders: Sequence[RunFolder], selection: Selection | None = None) -> None:
+    def __init__(
+        self,
+        folders: Sequence[RunFolder],
+        selection: Selection | None = None,
+        job: Job | None = None,
+    ) -> None:
         self.folders = folders
+        self.job = job
         self.selection = selection or Selection()
         everyone = [record for each in folders for record in each.clients]
         if len({record.client for record in everyone}) < len(everyone):
             raise InputError("two of the sources hold the same process. Give each run once.")
+        everyone = [each for each in everyone if job is None or each.client in job.attempts]
         is_chosen = within(self.selection.ranks, np.array([record.rank for record in everyone]))
         self.clients: list[ClientRecord] = list(itertools.compress(everyone, is_chosen))
         self.runner: Runner = _run_here
@@ -111,11 +130,19 @@ class Dataset:
         """`compute(self)`, worked out once however many tables ask."""
         return self._results.get(compute, lambda: compute(self))
 
-    def _once_for_run(self, compute: Callable[["Dataset"], T]) -> T:
-        return self._of_whole_run.get(compute, lambda: compute(self.selecting(Selection())))
+    def once_for_run(self, compute: Callable[["Dataset"], T]) -> T:
+        """`compute` of all the run's jobs, ranks and steps, worked out once for every narrowing."""
+        return self._of_whole_run.get(compute, lambda: compute(self._like(Selection(), None)))
 
     def selecting(self, selection: Selection) -> "Dataset":
-        other = Dataset(self.folders, selection)
+        return self._like(selection, self.job)
+
+    def of_job(self, job: Job | None) -> "Dataset":
+        """The same selection of another job, or with None of all."""
+        return self._like(self.selection, job)
+
+    def _like(self, selection: Selection, job: Job | None) -> "Dataset":
+        other = Dataset(self.folders, selection, job)
         other.runner, other._of_whole_run = self.runner, self._of_whole_run
         other.peak_tflops = self.peak_tflops
         return other
@@ -145,7 +172,7 @@ class Dataset:
 
     @property
     def labels(self) -> Labels:
-        return self._once_for_run(_labels)
+        return self.once_for_run(_labels)
 
     @functools.cached_property
     def pieces(self) -> list[Piece]:
@@ -257,13 +284,17 @@ class Dataset:
 
     @property
     def counts_folded(self) -> bool:
-        """Whether statistics by name include folded spans, which have no step or time to choose."""
-        return not self._is_narrowed and any(folder.histories for folder in self.folders)
+        """Whether statistics by name include folded spans, which have no job, step or time."""
+        return self._takes_sums_by_rank and any(folder.histories for folder in self.folders)
+
+    @property
+    def _takes_sums_by_rank(self) -> bool:
+        return not self._is_narrowed and self.job is None
 
     def durations(self, labels: Mask, measure: str) -> Iterator[Columns]:
         """For `summaries`: chunks of spans, and of buckets of `measure` in the place of others."""
         for piece in self.pieces if labels[:-1].any() else ():
-            names = () if self._is_narrowed else (HISTOGRAMS[measure], HISTOGRAMS[BOTH])
+            names = (HISTOGRAMS[measure], HISTOGRAMS[BOTH]) if self._takes_sums_by_rank else ()
             tables = [self._histograms(piece, name, labels) for name in names]
             if not tables or any(each is None for each in tables):
                 yield from self.spans(["device", "duration_ns", "self_ns"], labels, pieces=[piece])
@@ -365,7 +396,7 @@ class Dataset:
     @property
     def first_ns(self) -> int:
         """When the run's first span started."""
-        return self._once_for_run(_first_ns)
+        return self.once_for_run(_first_ns)
 
     @property
     def has_device_tasks(self) -> bool:
@@ -374,7 +405,7 @@ class Dataset:
 
     @property
     def has_device_collectives(self) -> bool:
-        return self._once_for_run(_has_device_collectives)
+        return self.once_for_run(_has_device_collectives)
 
     def with_following_steps(self) -> "Dataset":
         """The same, with the step after each chosen one."""

@@ -26,7 +26,7 @@ def attempts(dataset: Dataset) -> pa.Table:
         fault = next((report for report in ends if report.get("attempt") == each.number), None)
         time_ns = each.loops[0].steps.time_ns.sum() if each.loops else 0
         downtime_us, redone_us = (ns and ns / 1000 for ns in (each.downtime_ns, each.redone_ns))
-        counts = each.number, each.steps, len({loop.rank for loop in each.loops}), time_ns / 1000
+        counts = each.number, each.steps, each.ranks, time_ns / 1000
         end = (fault["rank"], headline(fault)) if fault else (None, None)
         rows.append((*counts, downtime_us, each.redone_steps, redone_us, *end))
     return from_rows(_COLUMNS, rows)

@@ -11,7 +11,7 @@ from collector.analysis.model.coverage import own_cost
 from collector.analysis.model.gpus.usage import usage
 from collector.analysis.model.loop import StepSet
 from collector.analysis.model.model import Model
-from collector.analysis.reading.invocations import attempts_by_client
+from collector.analysis.reading.jobs import attempts_by_client
 from collector.intervals import Times
 from collector.text.units import counted, duration, rate, size
 
@@ -49,7 +49,8 @@ def _whose(model: Model) -> str:
     ranks = {each.loop.rank for each in model.judged}
     whose = f" of {counted(len(ranks), 'rank')}" if len(ranks) > 1 else f" of rank {min(ranks)}"
     has_attempts = any(model.whole.once(attempts_by_client).values())
-    return whose * model.has_ranks + f" in attempt {model.judged[0].loop.attempt}" * has_attempts
+    text = whose * model.has_ranks + f" in attempt {model.judged[0].loop.attempt}" * has_attempts
+    return f"{text} of job {job.number}" if (job := model.dataset.job) else text
 
 
 def scope(model: Model) -> str:

@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow.compute as pc
 
 from collector.analysis.caveats import lost_data
-from collector.analysis.caveats.job_launches import launches
 from collector.analysis.findings.answer import answer
 from collector.analysis.findings.finding import SLOW_RANK, Finding
 from collector.analysis.findings.straggler import far_behind
@@ -18,6 +17,7 @@ from collector.analysis.metrics import Metrics, metrics
 from collector.analysis.model.coverage import own_cost, sampling
 from collector.analysis.model.model import Model
 from collector.analysis.reading.dataset import Dataset
+from collector.analysis.reading.jobs import invocations, jobs
 from collector.analysis.tables import pooled
 from collector.analysis.tables.registry import ASSEMBLERS, side_by_side
 from collector.analysis.views import remarks, scope
@@ -91,7 +91,9 @@ def _facts(dataset: Dataset) -> dict[str, Any]:
         "run": dataset.name,
         "ranks": len({client.rank for client in dataset.clients}),
         "processes": len({(n.host, n.pid or n.client) for n in dataset.clients}),
-        "launches": len(launches(dataset)) or None,  # which a run of the first release does not say
+        "job": dataset.job and dataset.job.number,
+        "jobs": len(jobs(dataset)),
+        "launches": _launches(dataset) or None,  # which a run of the first release does not say
         "steps": 0,
         "median_step_us": None,
         "slowest_rank": None,
@@ -99,6 +101,13 @@ def _facts(dataset: Dataset) -> dict[str, Any]:
         "dumps": attrs.asdict(lost_data.counts(dataset.clients, "dumps")),
         "own_cost": None,
     }
+
+
+def _launches(dataset: Dataset) -> int:
+    """Each job in the run is one, and so is each requeue."""
+    told = {client: n for folder in dataset.folders for client, n in invocations(folder).items()}
+    launched = {client: n.requeues for client, n in told.items() if n.id or n.slurm_step}
+    return sum(len({launched[n] for n in job.attempts if n in launched}) for job in jobs(dataset))
 
 
 def _of_steps(dataset: Dataset) -> tuple[dict[str, Any], list[str], list[Section]]:

@@ -55,7 +55,9 @@ def _head(view: Summary, width: int) -> Iterator[str]:
     parts = [counted(facts["ranks"], "rank")] if facts["ranks"] > 1 else []
     if facts["processes"] > facts["ranks"]:
         parts.append(counted(facts["processes"], "process"))
-    if (facts["launches"] or 0) > 1:
+    if facts["job"]:
+        parts.insert(0, f"job {facts['job']:,} of {facts['jobs']:,}")
+    elif (facts["launches"] or 0) > 1:
         parts.append(f"{facts['launches']:,} launches")
     parts += [counted(facts["steps"], "step")] if facts["steps"] else []
     has_only_lines = [section.key for section in view.sections] == ["lines"]

@@ -39,7 +39,7 @@ def dumps(
     Example:
       collector dumps runs/first --name aten::linear --module 'layers.2*' --steps 10
     """
-    with open_sources(sources, narrowing) as dataset:
+    with open_sources(sources, narrowing, lists_all_jobs=True) as dataset:
         from collector.analysis.caveats import lost_data
         from collector.analysis.numerics.dumps import CONTEXT_ROLES, as_table, damage, dumped_calls
         from collector.capture.options import CaptureOptions

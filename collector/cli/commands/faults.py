@@ -37,7 +37,7 @@ def faults(sources: tuple[Path, ...], narrowing: dict[str, Any], output_format: 
         _write(reports, [*texts, [diagnosis.scope, *unchecked]], output_format)
         warn(diagnosis.warnings)
         return 1 if reports else 0
-    with open_sources(sources, narrowing) as dataset:
+    with open_sources(sources, narrowing, lists_all_jobs=True) as dataset:
         from collector.analysis.caveats import lost_data
         from collector.analysis.faults.reports import fault_reports
         from collector.analysis.faults.text import detail_lines, headline

@@ -25,7 +25,7 @@ def nan(sources: tuple[Path, ...], narrowing: dict[str, Any], output_format: str
     Example:
       collector run -o runs/bad --find-nan -- python train.py; collector nan runs/bad
     """
-    with open_sources(sources, narrowing) as dataset:
+    with open_sources(sources, narrowing, lists_all_jobs=True) as dataset:
         from collector.analysis.caveats import lost_data
         from collector.analysis.numerics.first_nan import FirstNan
         from collector.analysis.numerics.nans import search_of

@@ -51,10 +51,13 @@ def why(
 
         with reading("reading", dataset.count_spans_read):
             view = dataset.once(explain)
-        return _show(view, dataset.once(lost_data.warnings), output_format)
+        job = dataset.job.number if dataset.job else None
+        return _show(view, dataset.once(lost_data.warnings), output_format, job)
 
 
-def _show(view: "Explanation", warnings: list[str], output_format: str) -> int:
+def _show(
+    view: "Explanation", warnings: list[str], output_format: str, job: int | None = None
+) -> int:
     import attrs
 
     from collector.analysis.findings.finding import as_dict
@@ -68,6 +71,7 @@ def _show(view: "Explanation", warnings: list[str], output_format: str) -> int:
             "findings": list(map(as_dict, answer.findings)),
             "not_checked": view.not_checked,
             "scope": view.scope,
+            "job": job,
             "time": view.time,
             "idle": list(map(attrs.asdict, view.idle.parts)),
             "hardware": view.hardware and attrs.asdict(view.hardware),

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
+from collector.client.process.interrupts import ignoring
 from collector.errors import InputError
 
 RUN_VARIABLE = "COLLECTOR_RUN"
@@ -26,6 +27,14 @@ _WORKER_STARTS = {("popen_fork.py", "_launch"), ("spawn.py", "_main"), ("forkser
 # Set by torchrun, Open MPI, MPICH and Slurm, from the innermost launcher to the outermost.
 RANK_VARIABLE = "COLLECTOR_RANK"
 _RANK_VARIABLES = (RANK_VARIABLE, "RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+_MEETING_VARIABLES = (
+    "TORCHELASTIC_RUN_ID",
+    "MASTER_PORT",
+    "WORLD_SIZE",
+    "TORCHELASTIC_RESTART_COUNT",
+)
+_MAX_PARENTS = 8
+_PARENT, _START_TIME = 1, 19  # places in `_status`
 _VISIBLE_DEVICE_VARIABLES = (
     "ASCEND_RT_VISIBLE_DEVICES",
     "HIP_VISIBLE_DEVICES",
@@ -88,21 +97,49 @@ def _place_in_slurm() -> dict[str, str]:
 
 def new_invocation() -> dict[str, str]:
     """What tells one `collector run` from the others that add to a run."""
-    seat = f"{os.uname().nodename}/{rank()}"
-    return {"id": os.urandom(8).hex(), "seat": seat, **_place_in_slurm()}
+    return {"id": os.urandom(8).hex(), **_place_in_slurm()}
 
 
 def invocation() -> str:
-    """That of the `collector run` above this process, as JSON. With none, what Slurm tells.
+    """How this process was started, as the JSON of `vocabulary/invocations.py`."""
+    told: dict[str, Any] = dict(_place_in_slurm())
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        told = dict(json.loads(os.environ.get(INVOCATION_VARIABLE, "")[:256]))
+    job, port, size, restarts = (os.environ.get(name, "")[:40] for name in _MEETING_VARIABLES)
+    own = {
+        "since_ns": time.time_ns(),
+        "parents": _parents(os.getpid()),
+        "rendezvous": port and f"{job}:{port}",
+        "world_size": size,
+        "restarts": restarts,
+        **(_place_under_torchrun() if restarts else {}),
+    }
+    return json.dumps(told | {name: value for name, value in own.items() if value})
 
-    torchrun restarts its workers within one invocation, and tells them how often it has.
-    """
-    own = json.dumps(_place_in_slurm()) if slurm_job() else ""
-    text = os.environ.get(INVOCATION_VARIABLE, own)[:1024]
-    if (restarts := os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")[:32]) != "0":
-        with contextlib.suppress(ValueError, TypeError):
-            return json.dumps(json.loads(text or "{}") | {"restarts": restarts})
-    return text
+
+def _status(pid: int) -> list[bytes]:
+    """The fields of `/proc/PID/stat` that follow the process's name."""
+    with open(f"/proc/{pid}/stat", "rb") as stat:
+        return stat.read().rpartition(b")")[2].split()
+
+
+def _parents(pid: int) -> list[int]:
+    """The pids of a process's ancestors, the nearest first."""
+    parents: list[int] = []
+    with ignoring(OSError, ValueError, IndexError):
+        while len(parents) < _MAX_PARENTS and (pid := int(_status(pid)[_PARENT])):
+            parents.append(pid)
+    return parents
+
+
+def _place_under_torchrun() -> dict[str, object]:
+    """torchrun gives each worker a session of its own, which the worker's children inherit."""
+    worker = os.getsid(0)
+    with ignoring(OSError, ValueError, IndexError), open(f"/proc/{worker}/environ", "rb") as file:
+        if b"TORCHELASTIC_RESTART_COUNT=" in file.read():
+            agent = int(_status(worker)[_PARENT])
+            return {"worker": worker, "agent": f"{agent}.{int(_status(agent)[_START_TIME])}"}
+    return {}
 
 
 def is_worker() -> bool:

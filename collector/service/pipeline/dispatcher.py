@@ -64,6 +64,7 @@ class Dispatcher:
         send: Callable[[Packet], None],
         release: Callable[[int, int], None],
         is_remote: bool,
+        invocation: str = "",
     ) -> None:
         self.ledger = Ledger(record)
         self._run = run
@@ -78,6 +79,7 @@ class Dispatcher:
             epoch_offset_ns=record.epoch_offset_ns,
             imported=record.imported,
             remote=is_remote,
+            invocation=invocation,
         )
         self._labels = GrowingLabelTable()
         self._source = SpanSource(self._labels, run.context.name, client.rank)

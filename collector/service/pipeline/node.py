@@ -66,6 +66,7 @@ class ClientInfo:
     epoch_offset_ns: int
     imported: bool
     remote: bool
+    invocation: str = ""  # JSON: how it was started, as in its `hello`
 
     def now_ns(self) -> int:
         """The time on the client's clock."""

@@ -72,7 +72,9 @@ class Session:
         self._counted_before = self.record.counters()
         self._note_hello()
         is_remote = self._feed.peer.is_remote
-        dispatcher = Dispatcher(run, self.record, capture, self._send, self._release, is_remote)
+        dispatcher = Dispatcher(
+            run, self.record, capture, self._send, self._release, is_remote, self.hello.invocation
+        )
         self._feed.open_memory(dispatcher.ledger.cursors)
         self._dispatcher = dispatcher
         if self.hello.invocation and earlier is None:

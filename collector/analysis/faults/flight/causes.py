@@ -41,6 +41,16 @@ class Cause:
     levels: list[list[Wait]]  # the calls that it holds up, then those that wait for their ranks, …
     waiting: list[int]  # the other ranks in those calls
     suspects: list[int] = attrs.Factory(list)  # that may be a cause, for all that the dumps tell
+    loose: list["LooseEnd"] = attrs.Factory(list)
+
+
+@attrs.frozen
+class LooseEnd:
+    """A call that waits in a group whose ranks are not recorded."""
+
+    wait: Wait
+    candidates: list[int]  # the ranks that it may wait for
+    circular: list[int]  # those of them with which that may be a deadlock
 
 
 def find_causes(job: Job) -> list[Cause]:
@@ -53,7 +63,13 @@ def find_causes(job: Job) -> list[Cause]:
         causes = [attrs.evolve(each, suspects=undumped) for each in causes]
     elif undumped:
         causes = [graph.cause(Reason.NO_DUMP, undumped, undumped)]
-    return _merged([*causes, *_unexplained(graph, is_explained=bool(causes))])
+    loose = _loose_ends(graph)
+    # One that may wait for a cause's ranks is told with that cause, and any other by itself.
+    for at, cause in enumerate(causes):
+        if own := [each for each in loose if set(cause.ranks).intersection(each.candidates)]:
+            loose = [each for each in loose if each not in own]
+            causes[at] = attrs.evolve(cause, loose=own)
+    return _merged([*causes, *_unlisted(graph, loose, is_alone=not causes), *_links(graph)])
 
 
 class _Graph:
@@ -191,15 +207,34 @@ def _devices(graph: _Graph) -> Iterator[Cause]:
         yield graph.cause(Reason.DEVICE, (n for ranks in late.values() for n in ranks), late)
 
 
-def _unexplained(graph: _Graph, *, is_explained: bool) -> Iterator[Cause]:
-    ends = [n for n in graph.ends() if not n.finished and not _is_in_flight(n, graph.job)]
-    if (unlisted := [wait for wait in ends if wait.may_lack_members]) and not is_explained:
-        members = {rank for wait in unlisted for rank in wait.calls}
-        suspects = sorted((graph.idle | set(graph.job.missing)) - members)
-        # Each chain of waits ends at a rank that waits in nothing.
-        cause = graph.cause(Reason.UNLISTED, suspects if len(suspects) == 1 else [], unlisted)
-        yield attrs.evolve(cause, suspects=suspects)
-    listed = (wait for wait in ends if not wait.may_lack_members)
+def _stuck_ends(graph: _Graph) -> list[Wait]:
+    return [n for n in graph.ends() if not n.finished and not _is_in_flight(n, graph.job)]
+
+
+def _loose_ends(graph: _Graph) -> list[LooseEnd]:
+    waits = [wait for wait in _stuck_ends(graph) if wait.may_lack_members]
+    # Whoever waits for one of these calls may, through another, be waited for by it.
+    held = _distances(waits, graph.comes_from)
+    ends = []
+    for wait in waits:
+        candidates = [rank for rank in range(graph.job.size) if rank not in wait.calls]
+        ends.append(LooseEnd(wait, candidates, [rank for rank in candidates if rank in held]))
+    return ends
+
+
+def _unlisted(graph: _Graph, loose: list[LooseEnd], *, is_alone: bool) -> Iterator[Cause]:
+    if not loose:
+        return
+    members = {rank for each in loose for rank in each.wait.calls}
+    # A chain of waits that is no circle ends at a rank that waits in nothing.
+    suspects = sorted((graph.idle | set(graph.job.missing)) - members)
+    ranks = suspects if len(suspects) == 1 and is_alone else []
+    cause = graph.cause(Reason.UNLISTED, ranks, [each.wait for each in loose])
+    yield attrs.evolve(cause, suspects=suspects, loose=loose)
+
+
+def _links(graph: _Graph) -> Iterator[Cause]:
+    listed = (wait for wait in _stuck_ends(graph) if not wait.may_lack_members)
     if alike := [n for n in listed if {State.ENQUEUED, State.STARTED} - _states(n)]:
         yield graph.cause(Reason.LINK, [], alike)
 
@@ -221,7 +256,8 @@ def _merged(causes: list[Cause]) -> list[Cause]:
         for at, first in enumerate(kept):
             if first.reason == Reason.MISMATCH and set() < set(cause.ranks) <= set(first.ranks):
                 waiting = sorted({*first.waiting, *cause.waiting} - set(first.ranks))
-                kept[at] = attrs.evolve(first, levels=first.levels + cause.levels, waiting=waiting)
+                levels, loose = first.levels + cause.levels, first.loose + cause.loose
+                kept[at] = attrs.evolve(first, levels=levels, waiting=waiting, loose=loose)
                 break
         else:
             kept.append(cause)

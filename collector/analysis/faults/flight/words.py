@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from collector.analysis.faults.flight.causes import Cause, Reason, find_causes
+from collector.analysis.faults.flight.causes import Cause, LooseEnd, Reason, find_causes
 from collector.analysis.faults.flight.groups import Group, Job, line_up
 from collector.analysis.faults.flight.waits import Wait
 from collector.analysis.faults.job_line import Line, job_lines
@@ -105,15 +105,17 @@ def _not_checked(job: Job, reports: list[Report]) -> Iterator[str]:
 
 def _report(cause: Cause, job: Job) -> Report:
     waits = list(dict.fromkeys(wait for level in cause.levels for wait in level))
+    waits += [each.wait for each in cause.loose if each.wait not in waits]
     first = waits[0]
     call = next((first.calls[rank] for rank in cause.ranks if rank in first.calls), first.call)
     return {
         "kind": "hang",
         "reason": cause.reason.value,
-        "cause": _headline(cause, first),
+        "cause": _headline(cause, first) + _also_stuck(cause),
         "rank": next(iter(cause.ranks), None),
         "ranks": cause.ranks,
         "waiting_ranks": cause.waiting,
+        "unexplained_ranks": _loose_ranks(cause),
         "missing_ranks": job.missing,
         "time_ns": call.time_ns,
         **dict.fromkeys(["step", "pid", "host", "recovered"]),
@@ -169,8 +171,34 @@ def _headline(cause: Cause, first: Wait) -> str:
             return f"Hang: {stuck}, and no rank is behind. A device or a link is the likely cause"
 
 
+def _loose_ranks(cause: Cause) -> list[int]:
+    return sorted({rank for each in cause.loose for rank in each.wait.calls})
+
+
+def _also_stuck(cause: Cause) -> str:
+    if cause.reason == Reason.UNLISTED or not cause.loose:
+        return ""
+    who = _subject(_loose_ranks(cause), "is", "are").capitalize()
+    what = "which may be a deadlock" if any(n.circular for n in cause.loose) else "on ranks unknown"
+    return f". {who} stuck in another group, {what}"
+
+
+def _loose_sentence(end: LooseEnd) -> str:
+    text = f"{_sentence(end.wait)} That group's ranks are not recorded."
+    if plain := [rank for rank in end.candidates if rank not in end.circular]:
+        text += f" It may lack {ranks_text(plain)}."
+    if end.circular:
+        who = ranks_text(end.circular)
+        text += f" If it lacks {who}, stuck in turn, that may be a deadlock."
+    return text
+
+
 def _evidence(cause: Cause, call: Call, job: Job) -> Iterator[str]:
-    levels = [line for level in cause.levels for line in _level_lines(level)]
+    loose = {each.wait for each in cause.loose}
+    known = ([wait for wait in level if wait not in loose] for level in cause.levels)
+    levels = [line for level in known for line in _level_lines(level)]
+    at = 0 if cause.reason == Reason.UNLISTED else 1  # early, as later lines may be left out
+    levels[at:at] = map(_loose_sentence, cause.loose)
     yield from levels[:1]
     for line in _lines(call)[-1:]:
         yield f"That call is at {line.where} in {line.function}."
@@ -190,7 +218,7 @@ def _remarks(cause: Cause, job: Job) -> Iterator[str]:
     if cause.reason == Reason.NO_DUMP and len(cause.ranks) > 1:
         yield "Any of those ranks may be the cause, and the rest may wait for it."
     if cause.suspects and cause.reason == Reason.UNLISTED:
-        yield f"The group's ranks are not recorded. It may wait for {ranks_text(cause.suspects)}."
+        yield f"Unless the waits form a circle, they end at {ranks_text(cause.suspects)}."
     elif cause.suspects:
         who = _subject(cause.suspects, "has", "have").capitalize()
         yield f"{who} no dump, and may be a cause too, or only wait in turn."

@@ -15,6 +15,7 @@ from collector.frameworks.pytorch.numerics.dumper import Dumper
 from collector.frameworks.pytorch.numerics.models import Models
 from collector.frameworks.pytorch.numerics.module_checks import Ends, ModuleChecks
 from collector.frameworks.pytorch.numerics.nan_search import NanSearch
+from collector.frameworks.pytorch.numerics.own_code import OwnCode
 from collector.frameworks.pytorch.numerics.reports import Reports
 from collector.frameworks.pytorch.numerics.source_location import Locations
 from collector.frameworks.pytorch.numerics.unseen import Unseen
@@ -52,6 +53,7 @@ class TensorChecker:
         self._updates = Updates(self._blame)
         self._dumper = Dumper(instrument, self._unseen)
         self._modules = ModuleChecks(instrument, self, self._search, self._dumper)
+        self._own_code = OwnCode(reader, self._blame.tracer)
         self._scaler: Callable[[], Any] = lambda: None
         self._has_met_a_capture = self._serves_data = False
         self._said_level = ""
@@ -240,12 +242,14 @@ class TensorChecker:
                     ends.pop()(exits.result)  # if it is interrupted, no dump is made twice
 
         exits.append(finish)
-        if is_outermost or self._level == "module":
+        if is_outermost or self._level == "module" or self.traces_operators:
             with self._unseen():
                 if is_outermost:
                     ends += self._modules.enter_outermost(module, location, arguments)
                 if self._level == "module":
                     ends += self._modules.enter_any(module, location, caller, arguments)
+                elif self.traces_operators:
+                    ends += self._own_code.enter(module, location, arguments)
         modules.append(path)
 
     # Batches and steps.

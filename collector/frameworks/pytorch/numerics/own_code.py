@@ -1,0 +1,95 @@
+"""At `--level op`, finds the module whose own code wrote a bad value outside torch's operators.
+
+An extension's kernel, a Triton kernel or a numpy view writes to a tensor unseen. The value then has
+no origin, and the next operator to read it would be named. So modules' inputs and outputs are
+checked: what is bad there and has no origin was written by the module that ran until then.
+"""
+
+import threading
+from typing import Any
+
+import attrs
+
+from collector.frameworks.pytorch.numerics.module_checks import Ends
+from collector.frameworks.pytorch.numerics.origins import Origin, likeliest
+from collector.frameworks.pytorch.numerics.source_location import Location
+from collector.frameworks.pytorch.numerics.tracer import Tracer
+from collector.frameworks.pytorch.numerics.values import Bad, Reader
+from collector.frameworks.pytorch.operators.calls import Call, Tensors
+from collector.vocabulary import nans
+
+
+@attrs.define
+class _Running:
+    """One call of a module."""
+
+    module: Any
+    location: Location
+    given: Tensors
+    bad_inputs: list[Origin | None]  # as they were before it could write to them
+
+
+class _Thread(threading.local):
+    """The modules that one thread is inside, the innermost last."""
+
+    def __init__(self) -> None:
+        self.running: list[_Running] = []
+
+
+class OwnCode:
+    """Gives an origin to the bad values that have none at a module's edge."""
+
+    def __init__(self, reader: Reader, tracer: Tracer) -> None:
+        self._reader = reader
+        self._tracer = tracer
+        self._thread = _Thread()
+
+    def enter(self, module: Any, location: Location, arguments: Any) -> Ends:
+        """Call it, and what it returns, inside an `Unseen` block."""
+        running, depth = self._thread.running, len(self._thread.running)
+        given = self._reader.values_in(arguments[:-1]) | self._reader.values_in(arguments[-1])
+        caller = running[-1] if running else None
+        bad_inputs = [self._origin(caller, *each, location) for each in self._bad_in(given)]
+        call = _Running(module, location, given, bad_inputs)
+
+        def leave(result: Any) -> None:
+            del running[depth:]
+            for tensor, bad in self._bad_in(self._reader.values_in(result)):
+                self._origin(call, tensor, bad, location)
+
+        running.append(call)
+        return [leave]
+
+    def _bad_in(self, tensors: Tensors) -> list[tuple[Any, Bad]]:
+        found = self._reader.bad_values(tensors)
+        return [(tensor, bad) for _, tensor, bad in found if not bad.is_mask]
+
+    def _origin(self, call: _Running | None, tensor: Any, bad: Bad, at: Location) -> Origin | None:
+        """Of a bad tensor that `call` returns, or hands to another module."""
+        origins = self._tracer.origins
+        origin = origins.of(tensor)
+        if call is None or not (origin is None or _was_only_met(origin, call)):
+            return origin
+        held = self._reader.values_in([call.module._parameters, call.module._buffers])
+        earlier = [*call.bad_inputs, *(origins.of(each) for each, _ in self._bad_in(held))]
+        path = call.location.module
+        if earlier:  # its kernel may only have passed that on
+            if origin is None and (origin := likeliest(earlier)):
+                origins.trace(tensor, origin)
+        elif origin is None:
+            origin = self._tracer.new_origin(nans.OWN_CODE, path, at._replace(module=path), bad)
+            is_handed_on = at.module != path
+            doing = f"hands it to {at.module}" if is_handed_on else "calls the module"
+            origin.notes["seen"] = f"That line {doing}."
+            origin.hold(Call(path, call.given, {"0": tensor}))
+            origins.trace(tensor, origin)
+        else:
+            origin.notes["seen"] = f"On that line {origin.operator} was the first to read it."
+            origin.cause, origin.operator = nans.OWN_CODE, path
+        return origin
+
+
+def _was_only_met(origin: Origin, call: _Running) -> bool:
+    """Whether one of the module's own operators was given it, from nowhere."""
+    is_here = origin.location.module == call.location.module and not origin.location.node
+    return origin.cause == nans.UNSEEN and is_here and origin not in call.bad_inputs
