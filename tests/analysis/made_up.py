@@ -62,6 +62,7 @@ def written(*processes, ranks=None):
             client=stable_hash(folder.name) // 2 + at,
             rank=ranks[at] if ranks else at,
             state="closed",
+            **rows.record,
         )
         record.spans_recorded = record.spans_stored = len(rows.tables["spans"])
         batches = [
@@ -79,6 +80,7 @@ class _Rows:
 
     def __init__(self):
         self.tables, self.labels = collections.defaultdict(list), {}
+        self.record = {}  # more fields of its ClientRecord
 
     def add_row(self, table, **row):
         self.tables[table].append(row)

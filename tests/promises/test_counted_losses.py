@@ -73,7 +73,7 @@ def test_a_run_that_is_deleted_under_the_service_leaves_its_counts(service):
 
 
 @pytest.mark.parametrize(
-    ("second", "is_pooled"),
+    ("second", "is_separate"),
     [
         ({"SLURM_STEP_ID": "1"}, True),
         ({}, True),
@@ -82,10 +82,10 @@ def test_a_run_that_is_deleted_under_the_service_leaves_its_counts(service):
     ],
     ids=["another srun", "the same step again", "another task", "a requeue"],
 )
-def test_a_second_launch_in_one_allocation_joins_and_readers_say_so(second, is_pooled):
+def test_a_second_launch_in_one_allocation_joins_and_readers_say_so(second, is_separate):
     first = os.environ | {"SLURM_JOB_ID": "5", "SLURM_STEP_ID": "0", "SLURM_PROCID": "0"}
     for environment in (first, first | second):
         cli("run", "-o", "r", *python("with collector.span('a'): pass"), env=environment)
     assert fates(collector.open_run("r").spans) == (2, 0, 0)
     said = cli("summary", "r", "--table", "api_statistic").stderr
-    assert ("2 separate launches" in said) == is_pooled
+    assert ("2 separate jobs" in said) == is_separate

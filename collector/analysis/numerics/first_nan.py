@@ -15,7 +15,7 @@ _CAUSES = {
     nans.UNWRITTEN: "{value} from memory that was never written was given to {operator}",
     nans.CONSTANT: "{value} was given to {operator} as a Python number",
     nans.UNSEEN: "{value} from outside torch's operators was given to {operator}",
-    nans.OWN_CODE: "the module {operator}'s own code wrote {value}, outside torch's operators",
+    nans.OWN_CODE: "module {operator} wrote {value} in its own code, outside torch's operators",
     EARLIER: "{value} was given to {operator}, by the data or by a call that was not dumped",
 }
 _PLACES = {nans.IN_BACKWARD: "backward pass", nans.IN_INPUT: "input of a module"}

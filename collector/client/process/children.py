@@ -15,14 +15,14 @@ def waits_for_a_child(thread: int) -> bool:
 
 
 class Children:
-    """Finds out whether a process's descendants compute. They need be neither Python nor clients."""
+    """Finds out whether its descendants compute. They need be neither Python nor clients."""
 
     def __init__(self) -> None:
         self._looked_ns = 0
         self._used_s: dict[int, float] = {}
 
     def compute_since_last_poll(self) -> bool:
-        now_ns, used_s, pending = time.monotonic_ns(), {}, _children_of(os.getpid())
+        now_ns, used_s, pending = time.monotonic_ns(), dict[int, float](), _children_of(os.getpid())
         while pending and len(used_s) < MAX_DESCENDANTS:
             pid = pending.pop()
             # Its time in user and kernel mode, and that of the children which it has waited for.

@@ -162,6 +162,21 @@ def test_gloos_groups_are_known_by_who_used_them(state):
     assert causes(job(4).call([1], group="2", state=state)) == [("unlisted", [])]
 
 
+def test_a_rank_that_is_stuck_in_a_gloo_subgroup_is_told_beside_another_cause():
+    job = Job(3, {"1": [1, 2]}, backend="gloo").done().call([1], group="1").call([2])
+    [report] = diagnosis(job).reports
+    assert (report["reason"], report["ranks"], report["unexplained_ranks"]) == ("absent", [0], [1])
+    assert "Rank 1 is stuck in another group, which may be a deadlock" in report["cause"]
+    assert "It may lack rank 0. If it lacks rank 2" in " ".join(report["evidence"])
+    assert [each["waiting"] for each in report["collectives"]] == [[2], [1]]
+
+
+def test_a_gloo_subgroup_that_cannot_wait_for_a_cause_is_a_cause_of_its_own():
+    job = Job(4, {"1": [0, 1, 2], "2": [2, 3]}, backend="gloo").done("2")
+    job.call([0, 1, 2], group="1").call([2], "broadcast").call([0, 1, 3], "all_reduce")
+    assert causes(job) == [("mismatch", [2]), ("unlisted", [])]
+
+
 def test_a_call_that_gloo_has_yet_to_mark_is_not_stuck():
     job = Job(3, backend="gloo").call([0, 1], state="completed").call([2])
     assert causes(job) == []

@@ -1,10 +1,12 @@
 """Restarts, on made-up runs whose steps take 100 ms."""
 
 import json
+import os
 
 import pytest
 
 from collector.client.process import identity
+from collector.vocabulary.invocations import parse_invocation
 from tests.analysis.made_up import MS, written
 from tests.support import cli, cli_json, rows
 
@@ -70,7 +72,8 @@ def test_the_rank_that_failed_is_the_finding_and_a_straggler_is_of_one_attempt(e
 def test_a_process_tells_torchruns_count(monkeypatch):
     monkeypatch.setenv(identity.INVOCATION_VARIABLE, '{"id": "a"}')
     monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "2")
-    assert json.loads(identity.invocation()) == {"id": "a", "restarts": "2"}
+    told = parse_invocation(identity.invocation())
+    assert (told.id, told.restarts, told.parents[0]) == ("a", "2", os.getppid())
 
 
 @pytest.mark.parametrize(
@@ -84,3 +87,23 @@ def test_a_rank_that_exits_has_failed_if_the_others_end_for_that(ending, is_rest
     )
     assert [each.ranks for each in run.findings if each.kind == "fault"] == [(failed,)]
     assert rows(run, "attempts")[0]["Failed Rank"] == failed
+
+
+@pytest.mark.parametrize(
+    ("other", "is_restarted", "failed"),
+    [("SIGTERM", True, [(1,)]), (PEER_IS_GONE, False, [(1,)]), ("SIGTERM", False, [(0,), (1,)])],
+)
+def test_a_sigterm_that_did_not_come_from_the_launcher_is_the_failure(other, is_restarted, failed):
+    ended = attempt(0, range(10), fault=other), attempt(0, range(9), fault="SIGTERM")
+    run = written(*ended, *[attempt(1, range(9))] * 2 * is_restarted, ranks=[0, 1] * 2)
+    assert sorted(each.ranks for each in run.findings if each.kind == "fault") == failed
+
+
+def test_an_attempt_without_steps_has_its_ranks_and_is_all_downtime():
+    def early(client):
+        client.add_row("facts", name="invocation", value=json.dumps({"since_ns": 4000 * MS}))
+
+    run = written(early, early, *[attempt(1, range(40))] * 2, ranks=[0, 1] * 2)
+    table = [(n["Steps"], n["Ranks"], n["Downtime(us)"]) for n in rows(run, "attempts")]
+    assert table == [(0, 2, 6e6), (40, 2, None)]
+    assert [each.share for each in run.findings if each.kind == "restart"] == [0.6]

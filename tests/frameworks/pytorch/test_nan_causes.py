@@ -220,7 +220,54 @@ def test_what_no_operator_wrote_is_called_neither_data_nor_unwritten(first):
         return x + out
 
     found = first(training(middle))
-    assert (found.cause, found.operator) == ("unseen", "aten::add")
+    assert (found.cause, found.operator) == ("own code", "Net") and "aten::add" in found.detail
+
+
+class Kernel(nn.Module):
+    """Computes as an extension does: into a tensor, with no operator."""
+
+    def __init__(self, then):
+        super().__init__()
+        self.then, self.part = then, nn.Linear(4, 4)
+
+    def forward(self, x):
+        out = torch.zeros_like(x)
+        with np.errstate(invalid="ignore"):
+            np.sqrt(x.detach().numpy(), out=out.numpy())
+        return self.then(self, out)
+
+
+@pytest.mark.parametrize(
+    ("then", "line"),
+    [
+        (lambda _, out: out, "def forward(self, x)"),
+        (lambda kernel, out: kernel.part(out), "kernel.part(out)"),
+        (lambda _, out: out * 2, "out * 2"),
+    ],
+    ids=["returns it", "hands it on", "reads it"],
+)
+def test_the_module_whose_own_kernel_wrote_a_nan_is_named(first, then, line):
+    net = nn.Sequential(nn.Identity(), Kernel(then), nn.Identity(), nn.Linear(4, 1))
+    found = first(lambda: net(-torch.ones(2, 4)))
+    assert (found.cause, found.operator, found.module) == ("own code", "1", "1")
+    assert line in found.source and "module 1 wrote a NaN" in found.headline()
+
+
+def test_a_kernel_that_only_passes_a_nan_on_is_not_blamed(first):
+    class Root(nn.Module):
+        def forward(self, x):
+            return x.sqrt()
+
+    net = nn.Sequential(Root(), Kernel(lambda _, out: out), nn.Linear(4, 1))
+    assert first(lambda: net(-torch.ones(2, 4))).operator == "aten::sqrt"
+    assert first(lambda: net[1:](torch.full((2, 4), np.nan))).cause == "data"
+
+
+def test_outside_every_module_a_nan_that_no_operator_wrote_is_unseen(first):
+    def loss(y, _):
+        return (y + torch.from_numpy(np.full(4, np.nan, np.float32))).sum()
+
+    assert first(training(loss=loss)).cause == "unseen"
 
 
 @pytest.mark.parametrize("transform", ["grad", "vmap of grad"])
@@ -362,7 +409,7 @@ def test_a_nan_that_was_cleaned_away_is_not_blamed(first):
         cleaned.numpy()[0] = np.nan
         return x + cleaned
 
-    assert first(training(middle)).cause == "unseen"
+    assert first(training(middle)).cause == "own code"
 
 
 def test_a_nan_that_was_a_python_number_points_to_the_scalar_before_it(first):

@@ -5,10 +5,12 @@ no origin, and the next operator to read it would be named. So modules' inputs a
 checked: what is bad there and has no origin was written by the module that ran until then.
 """
 
+import inspect
 import threading
 from typing import Any
 
 import attrs
+import numpy as np
 
 from collector.frameworks.pytorch.numerics.module_checks import Ends
 from collector.frameworks.pytorch.numerics.origins import Origin, likeliest
@@ -50,6 +52,8 @@ class OwnCode:
         given = self._reader.values_in(arguments[:-1]) | self._reader.values_in(arguments[-1])
         caller = running[-1] if running else None
         bad_inputs = [self._origin(caller, *each, location) for each in self._bad_in(given)]
+        if any(isinstance(n, np.ndarray) for n in (*arguments[:-1], *arguments[-1].values())):
+            bad_inputs.append(None)  # which is not checked, and may bring one in
         call = _Running(module, location, given, bad_inputs)
 
         def leave(result: Any) -> None:
@@ -77,16 +81,29 @@ class OwnCode:
             if origin is None and (origin := likeliest(earlier)):
                 origins.trace(tensor, origin)
         elif origin is None:
-            origin = self._tracer.new_origin(nans.OWN_CODE, path, at._replace(module=path), bad)
             is_handed_on = at.module != path
-            doing = f"hands it to {at.module}" if is_handed_on else "calls the module"
-            origin.notes["seen"] = f"That line {doing}."
+            where = at._replace(module=path) if is_handed_on else _at_forward(call)
+            origin = self._tracer.new_origin(nans.OWN_CODE, path, where, bad)
+            place = f"what that line hands to {at.module}" if is_handed_on else "what it returns"
+            origin.notes["seen"] = f"It is in {place}."
             origin.hold(Call(path, call.given, {"0": tensor}))
             origins.trace(tensor, origin)
         else:
             origin.notes["seen"] = f"On that line {origin.operator} was the first to read it."
             origin.cause, origin.operator = nans.OWN_CODE, path
         return origin
+
+
+def _at_forward(call: _Running) -> Location:
+    """Which of its lines has written is not known. The line that calls it comes second."""
+    forward, at = inspect.getattr_static(call.module, "forward", None), call.location
+    if not inspect.isfunction(forward) or hasattr(forward, "__wrapped__"):
+        return at
+    caller = (at.own_file, at.own_line) if at.own_file else (at.file, at.line)
+    code = forward.__code__
+    return at._replace(
+        file=code.co_filename, line=code.co_firstlineno, own_file=caller[0], own_line=caller[1]
+    )
 
 
 def _was_only_met(origin: Origin, call: _Running) -> bool:
