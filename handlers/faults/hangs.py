@@ -166,7 +166,7 @@ class Watch:
     def _is_idle(self) -> bool:
         """A server on a side thread, as for metrics, says nothing of the thread that trains."""
         stacks = {each["thread"]: each["frames"] for each in stack_text.stacks(self.stacks)}
-        own = stacks.pop(self._main_thread, None) or stacks.pop(self.pid, [])
+        own = stacks.pop(self._main_thread or self.pid, None) or stacks.pop(self.pid, [])
         if stack_text.is_idle(own):
             return True
         joins = stack_text.waits_for_threads(own)

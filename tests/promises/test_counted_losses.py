@@ -88,4 +88,4 @@ def test_a_second_launch_in_one_allocation_joins_and_readers_say_so(second, is_s
         cli("run", "-o", "r", *python("with collector.span('a'): pass"), env=environment)
     assert fates(collector.open_run("r").spans) == (2, 0, 0)
     said = cli("summary", "r", "--table", "api_statistic").stderr
-    assert ("2 separate jobs" in said) == is_separate
+    assert ("2 separate launches" in said) == is_separate

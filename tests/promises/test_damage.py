@@ -33,7 +33,7 @@ def part(whole):
 
 
 def warned():
-    return [each for each in collector.open_run("r").warnings if "separate jobs" not in each]
+    return [each for each in collector.open_run("r").warnings if "launches" not in each]
 
 
 def test_any_flipped_bit_of_any_sealed_file_is_named(part):

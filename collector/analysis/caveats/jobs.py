@@ -19,7 +19,8 @@ def caveats(dataset: Dataset) -> list[str]:
         texts.append(f"and {len(every) - SHOWN_JOBS:,} more")
     which = f"only job {dataset.job.number}" if dataset.job else "all of them"
     return [
-        f"the run holds {len(every):,} separate jobs, and this covers {which}. "
+        f"the run holds {len(every):,} separate launches, each a job of its own, and this "
+        f"covers {which}. "
         f"Choose one with --job N: {'; '.join(texts)}."
     ]
 

@@ -106,7 +106,7 @@ class _Start:
 def _jobs(dataset: Dataset) -> list[Job]:
     processes = _processes(dataset)
     # Reading is spared where no rank has two processes of its own.
-    places = {(n.key, n.place) for n in processes if not (n.is_helper or n.told.agent)}
+    places = {(n.told.agent or n.key, n.place) for n in processes if not n.is_helper}
     is_shared = len({place for _, place in places}) < len(places)
     leaders = set(_span_counts(dataset, "step", "communication")) if is_shared else None
 

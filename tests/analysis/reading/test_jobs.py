@@ -40,6 +40,7 @@ CASES = {
         [[[2, 4]], [[3, 5]]],
     ),
     "a script that prepares the data": ([process(2, steps=0), process(3)], [[[2, 3]]]),
+    "the same before torchrun": ([process(2, steps=0), worker(3, 0, "a", size=1)], [[[2, 3]]]),
     "a sweep": (
         [process(2, steps=0, command="sweep.py"), process(3, parents=[2]), process(4, parents=[2])],
         [[[2, 3]], [[4]]],
