@@ -28,9 +28,9 @@ class Run:
     """A run as it was when it was opened. Open it again to see what has arrived since."""
 
     def __init__(self, path: Path, folders: list[RunFolder], job: int | str | None = None) -> None:
-        whole = Dataset(folders)
-        self._dataset = of_one_job(whole, job)
-        self._stored = whole if job is None else self._dataset  # nothing is pooled in a list
+        self._whole = Dataset(folders)
+        self._dataset = of_one_job(self._whole, job)
+        self._dumping = self._whole if job is None else self._dataset
         self.name = self._dataset.name
         self.path = path
 
@@ -40,12 +40,12 @@ class Run:
     @property
     def spans(self) -> Counts:
         """What became of the run's spans: recorded = stored + filtered + dropped."""
-        return lost_data.counts(self._stored.clients, "spans")
+        return lost_data.counts(self._whole.clients, "spans")
 
     @property
     def dumps(self) -> Counts:
         """The same for its dumps."""
-        return lost_data.counts(self._stored.clients, "dumps")
+        return lost_data.counts(self._whole.clients, "dumps")
 
     @property
     def warnings(self) -> list[str]:
@@ -72,7 +72,7 @@ class Run:
 
         Raises InputError if there is none, it has only statistics, or it fails its checksums.
         """
-        calls = [d for d in self._stored.once(dumped_calls) if (d.call, d.rank) == (call, rank)]
+        calls = [d for d in self._dumping.once(dumped_calls) if (d.call, d.rank) == (call, rank)]
         if len(calls) != 1:
             remedy = "Load one by its path, with collector.load_dump." if calls else ""
             raise InputError(f"rank {rank} has {len(calls)} dumps with the call {call}. {remedy}")
@@ -91,7 +91,7 @@ class Run:
         if name in ASSEMBLERS and not is_stored:
             table = ASSEMBLERS[name](self._dataset)
         elif name == "clients":
-            table = clients_table(self._stored.clients)
+            table = clients_table(self._whole.clients)
         elif name == "labels":
             table = self._dataset.labels.table[:-1]
         else:

@@ -29,7 +29,7 @@ def warnings(dataset: Dataset) -> list[str]:
     # They say more than the stored note does, and an export that was imported has them twice.
     said = (SAMPLED, *sampled) if sampled else ()
     texts = [
-        *_drops(dataset.clients),
+        *_drops(dataset.of_job(None).clients),
         *_unfinished(dataset.clients),
         *_missing_ends(dataset),
         *_folding(dataset),

@@ -87,6 +87,8 @@ def _order(section: Section) -> int:
 
 
 def _facts(dataset: Dataset) -> dict[str, Any]:
+    """What was recorded, stored and lost is counted for all jobs, so that no loss is hidden."""
+    everyone = dataset.of_job(None).clients
     return {
         "run": dataset.name,
         "ranks": len({client.rank for client in dataset.clients}),
@@ -97,8 +99,8 @@ def _facts(dataset: Dataset) -> dict[str, Any]:
         "steps": 0,
         "median_step_us": None,
         "slowest_rank": None,
-        "spans": attrs.asdict(lost_data.counts(dataset.clients, "spans")),
-        "dumps": attrs.asdict(lost_data.counts(dataset.clients, "dumps")),
+        "spans": attrs.asdict(lost_data.counts(everyone, "spans")),
+        "dumps": attrs.asdict(lost_data.counts(everyone, "dumps")),
         "own_cost": None,
     }
 

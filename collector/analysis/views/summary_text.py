@@ -65,7 +65,8 @@ def _head(view: Summary, width: int) -> Iterator[str]:
         sums = facts[f"{what}s"]
         if sums["recorded"] or (what == "span" and not has_only_lines):
             others = ", ".join(f"{sums[n]:,} {n}" for n in ("filtered", "dropped") if sums[n])
-            parts.append(counted(sums["stored"], what) + f" ({others})" * bool(others))
+            stored = counted(sums["stored"], what) + " in all jobs" * bool(facts["job"])
+            parts.append(stored + f" ({others})" * bool(others))
     yield f"{printable(facts['run'])}: {', '.join(parts or ['sampled'])}"
     yield from wrapped(width, view.headline)
     findings = [each for each in view.findings if each.kind != LOSS]  # a warning tells of that

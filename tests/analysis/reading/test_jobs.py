@@ -124,7 +124,7 @@ def test_every_answer_is_of_one_job_and_says_which():
     assert (other.metrics["step_time_ms"], len(rows(other, "steps"))) == (50, 8)
     assert [each.kind for each in other.findings] == ["fault"]
     summary = cli_json("summary", "r", "--job", 2)
-    assert (summary["job"], summary["jobs"], summary["spans"]["stored"]) == (2, 2, 16)
+    assert (summary["job"], summary["jobs"], summary["steps"]) == (2, 2, 8)
     assert [each["Count"] for each in rows(other, "op_statistic")] == [8]
     assert [
         each["job"] for each in json.loads(cli("faults", "r", "--format", "json", status=1).stdout)
