@@ -22,7 +22,7 @@ from collector.analysis.model.hardware.inputs import Inputs
 from collector.analysis.model.hardware.peaks import TF32
 from collector.analysis.model.model import Model
 from collector.analysis.model.roofline.calls import Calls
-from collector.analysis.model.roofline.traffic import ARITHMETIC, Family, Tensor, Traffic
+from collector.analysis.model.roofline.traffic import ARITHMETIC, HALF, Family, Tensor, Traffic
 from collector.analysis.model.span_sample import nearest_above
 from collector.intervals import Mask
 from collector.text.units import size
@@ -31,11 +31,13 @@ MATH = "aten::_scaled_dot_product_attention_math"
 _DROPOUT = ("native_dropout", "bernoulli")
 _TRIANGLES = ("triu", "tril")
 _MASKING = ("masked_fill", "where", "add", *_TRIANGLES)
-_CAUSAL = 0.6  # of the work that is left, as kernels skip only whole blocks
+_DEVICE_BLOCK = 128  # keys that a fused kernel skips at a time, under a causal mask
 _RECOMPUTED = 1.25  # a fused backward pass works the scores out again
 # Fused kernels reach these shares of a device's peak. Without tensor cores the peak is nearer.
 _OF_PEAK, _OF_FLOAT32_PEAK = (0.12, 0.45), (0.3, 0.7)
-_OF_BEST_RATE = (0.75, 1.3)  # and on a CPU, of the rate of the job's own best products
+# On a CPU they reach these shares of the rate of the job's own products, and skip so many keys
+# at a time.
+_OF_OWN_RATE, _OF_OWN_16_BIT_RATE, _HOST_BLOCK = (0.8, 1.3), (0.17, 0.45), 512
 
 
 class Unfused(NamedTuple):
@@ -113,11 +115,14 @@ def _flaws(calls: Calls) -> Iterator[Flaw]:
 
 
 def _fused_ns(calls: Calls, attention: Unfused) -> tuple[float, float]:
-    """At the most and at the least. A causal mask spares half of the work, and any may be one."""
+    """At the most and at the least. A causal mask spares up to half of the work, and any may be one."""
     products, forward = attention.rows & calls.is_in(Family.PRODUCT), ~calls.is_backward
     again = np.where(forward, 1, _RECOMPUTED) * products
+    keys = calls.at(slowest(calls, attention.softmaxes)).largest.shape[-1]
+    block = _DEVICE_BLOCK if calls.is_on_a_device else _HOST_BLOCK
+    if_causal = min((1 + block / max(keys, 1)) / 2, 1)
     most, least = (
-        _CAUSAL if (attention.rows & forward & calls.is_named(*names)).any() else 1
+        if_causal if (attention.rows & forward & calls.is_named(*names)).any() else 1
         for names in (_TRIANGLES, _MASKING)
     )
     dtype = calls.dtypes[slowest(calls, products)]
@@ -126,8 +131,8 @@ def _fused_ns(calls: Calls, attention: Unfused) -> tuple[float, float]:
         tflops = calls.limits.tflops_for(dtype)
         low, high = _OF_FLOAT32_PEAK if dtype in ("float32", "float64") else _OF_PEAK
     else:
-        tflops = calls.best_tflops(calls.is_in(Family.PRODUCT) & (calls.dtypes == dtype))
-        low, high = _OF_PEAK if calls.is_on_a_device else _OF_BEST_RATE
+        tflops = calls.usual_tflops(calls.is_in(Family.PRODUCT) & (calls.dtypes == dtype))
+        low, high = _OF_OWN_16_BIT_RATE if dtype in HALF else _OF_OWN_RATE
     at_that_rate_ns = float((again * calls.flops).sum()) / max(tflops, 1e-9) / 1000
     return most * at_that_rate_ns / low, least * at_that_rate_ns / high
 

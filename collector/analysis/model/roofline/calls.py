@@ -168,9 +168,11 @@ class Calls:
         counts = np.bincount(places)
         return np.asarray(self["time_ns"][order][np.cumsum(counts) - counts // 2 - 1][places])
 
-    def best_tflops(self, rows: Mask) -> float:
-        """That any of these usually reaches."""
-        return float((self.flops / self.usual_ns)[rows].max(initial=0) / 1000)
+    def usual_tflops(self, rows: Mask) -> float:
+        """The rate at which half of these calls' FLOPs are done, or more."""
+        rates, flops = (self.flops / self.usual_ns)[rows] / 1000, self.flops[rows]
+        order = np.argsort(rates)
+        return float(rates[order][np.searchsorted(np.cumsum(flops[order]), flops.sum() / 2)])
 
     def share_of(self, rows: Mask | Times) -> float:
         """Of the time in all operators, or in all of a device's kernels and copies."""
