@@ -115,7 +115,7 @@ def _flaws(calls: Calls) -> Iterator[Flaw]:
 
 
 def _fused_ns(calls: Calls, attention: Unfused) -> tuple[float, float]:
-    """At the most and at the least. A causal mask spares up to half of the work, and any may be one."""
+    """At the most and at the least. A causal mask spares some work, and any mask may be one."""
     products, forward = attention.rows & calls.is_in(Family.PRODUCT), ~calls.is_backward
     again = np.where(forward, 1, _RECOMPUTED) * products
     keys = calls.at(slowest(calls, attention.softmaxes)).largest.shape[-1]
