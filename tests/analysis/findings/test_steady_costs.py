@@ -83,3 +83,12 @@ def test_what_one_stage_of_a_pipeline_waits_is_not_shared_out_among_the_stages()
     stages.arrivals, stages.is_a_pipeline = None, True
     [finding] = findings(steady_costs, stages)
     assert (finding.share, finding.ranks) == (0.75, (0,))
+
+
+def test_a_cost_saves_only_as_far_as_no_other_rank_is_as_late_without_it():
+    line, meeting = at(Activity.WAITING, 7), {Activity.COMMUNICATION: 1}
+    [everywhere] = findings(steady_costs, model_of(*[meeting | {line: 29}] * 2))
+    assert everywhere.saving == (pytest.approx(0.7 * 29 / 40), 29 / 40)
+    busier = meeting | {Activity.OPERATORS: 35, Activity.RANK_WAIT: 4}
+    [on_one] = findings(steady_costs, model_of(meeting | {line: 29}, busier))
+    assert on_one.saving[1] == pytest.approx(4 / 40)
