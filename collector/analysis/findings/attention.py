@@ -111,6 +111,7 @@ def _flaws(calls: Calls) -> Iterator[Flaw]:
                 advice=advice,
                 location=hottest(calls, attention.softmaxes),
                 evidence=(kept, reason),
+                is_a_default=words is _fallen_back and _has_dropout(calls, attention),
             )
 
 

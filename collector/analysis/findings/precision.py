@@ -17,7 +17,7 @@ from collector.analysis.findings.finding import PRECISION
 from collector.analysis.findings.registry import Results, rule
 from collector.analysis.model.hardware.peaks import TF32, Limits
 from collector.analysis.model.model import Model
-from collector.analysis.model.roofline.calls import BOUNDS, Bound, Calls
+from collector.analysis.model.roofline.calls import BOUNDS, Bound, Calls, sampled_calls
 from collector.analysis.model.roofline.traffic import ARITHMETIC, HALF, Family
 from collector.intervals import Mask
 from collector.text.units import flop_rate
@@ -29,7 +29,9 @@ _OF_FLOAT32_PEAK = (0.2, 0.8)  # that products reach
 
 @rule
 def slow_dtypes(model: Model) -> Results:
-    return findings_of(model, _flaws)
+    yield from findings_of(model, _flaws)
+    if any(each.limits is None and each.is_on_a_device for each in model.once(sampled_calls)):
+        yield "Precision, alignment and kernels far from their bound: the device's peaks are unknown."
 
 
 def _flaws(calls: Calls) -> Iterator[Flaw]:

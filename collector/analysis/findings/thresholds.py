@@ -67,6 +67,8 @@ class FlawLimits:
     """Work that a known fix makes cheaper. It is the middle of the saving's range that counts."""
 
     ON_DEVICE_SAVING, ON_HOST_SAVING = 0.1, 0.15
+    DEFAULTS_SAVING = 0.25  # on a CPU, for what nearly every job there does
+    LEAST_A_STEP_NS = 1 * MS  # on a CPU
     NEAR_THE_BOUND = 0.5  # of the step time that its operators must take, for a job to be near that
 
 

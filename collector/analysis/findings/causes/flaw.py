@@ -35,6 +35,7 @@ class Flaw:
     evidence: tuple[str, ...] = ()
     time_ns: float | None = None  # if it is not that of `rows`
     is_told_anyway: bool = False  # however little its fix is sure to save
+    is_a_default: bool = False  # torch does it on a CPU unless it is told otherwise
 
 
 def changed(
@@ -85,7 +86,11 @@ def _matters(model: Model, calls: Calls, flaw: Flaw, saving: Saving) -> bool:
         return share >= Limit.ON_DEVICE_SAVING
     if calls.share_of(flaw.rows) * model.wall_ns < LEAST_COST_NS:
         return False
-    return share >= Limit.ON_HOST_SAVING or (flaw.is_told_anyway and not flaw.changes)
+    if not flaw.changes:  # it costs time only on other hardware
+        return flaw.is_told_anyway
+    least = Limit.DEFAULTS_SAVING if flaw.is_a_default else Limit.ON_HOST_SAVING
+    # In a shorter step, much of an operator's time is the cost of recording it.
+    return share >= least and share * model.step_ns >= Limit.LEAST_A_STEP_NS
 
 
 def _finding(model: Model, calls: Calls, flaw: Flaw, saving: Saving) -> Finding:

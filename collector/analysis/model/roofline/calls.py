@@ -126,8 +126,8 @@ class Calls:
         if self.limits and TF32 in self.limits.tflops:
             is_beyond = self.flops > 1000 * self.limits.tflops["float32"] * self["time_ns"]
             is_tf32 = self.launches(self.sample.labels.matching(TF32_KERNELS)) | is_beyond
-            # cuDNN and fused attention use it unless they are told not to.
-            is_tf32 |= self.is_in(Family.CONVOLUTION)
+            if "NVIDIA" in self.limits.name:  # cuDNN uses it unless it is told not to
+                is_tf32 |= self.is_in(Family.CONVOLUTION)
             dtypes[is_tf32 & (dtypes == "float32") & self.is_in(*ARITHMETIC)] = TF32
         return dtypes
 
