@@ -31,7 +31,7 @@ _OF_FLOAT32_PEAK = (0.2, 0.8)  # that products reach
 def slow_dtypes(model: Model) -> Results:
     yield from findings_of(model, _flaws)
     if any(each.limits is None and each.is_on_a_device for each in model.once(sampled_calls)):
-        yield "Precision, alignment and kernels far from their bound: the device's peaks are unknown."
+        yield "Precision, alignment and slow kernels: the device's peaks are not known."
 
 
 def _flaws(calls: Calls) -> Iterator[Flaw]:
