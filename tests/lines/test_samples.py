@@ -204,3 +204,12 @@ def test_a_folder_that_a_killed_run_has_left_goes_and_a_living_ones_stays(tmp_pa
     SampleFolder().remove()
     assert list(tmp_path.glob("collector-samples-*")) == [living.path]
     living.remove()
+
+
+def test_a_wait_for_another_program_is_the_hottest_line_of_a_job_without_steps():
+    _, run = record("""
+        import subprocess
+        burn(0.05)
+        subprocess.run(["sleep", "1.5"])
+    """)
+    assert 'subprocess.run(["sleep"' in cli_json("why", run.path)["time"][0]

@@ -164,7 +164,10 @@ def _finding(model: Model, stalls: list[Stall], cause: Cause, waits: list[Stall]
         start = f"Rank {slow.loop.rank} delays {counted(len(delayed), 'other rank')}"
     comes_first = _comes_first(worst, cause.spot.activity)
     when = recurrence.told_of(slow, comes_first=comes_first)
-    headline = f"{start} for {duration(worst.excess_ns.mean())} {when}; "
+    headline = f"{start} for {duration(worst.excess_ns.mean())}"
+    headline += (
+        f"{' on average' * bool(worst.excess_ns.max() > 2 * worst.excess_ns.min())} {when}; "
+    )
     headline += f"a usual step takes {duration(worst.usual_ns)}."
     slowest_ns = slow.time_ns.max()
     evidence = (

@@ -58,7 +58,7 @@ def hardware_not_checked(usage: Utilisation | None) -> Iterator[str]:
         yield f"{what}: {names} could not be counted, as {_CAUSES[missing]}."
     if usage.tflops is not None and usage.peak_tflops is None:
         hardware = usage.device or "this hardware"
-        yield f"MFU: the peak of {hardware} is not known. Give --peak-tflops."
+        yield f"MFU: its maker's peak for {hardware} is not known. Give --peak-tflops."
 
 
 def _job_rate(usage: Utilisation, tflops: float) -> str:

@@ -21,6 +21,7 @@ PACKAGE_ROWS = 4  # so that a model's lines leave room for those that the user c
 LEAST_SHARE, NOTABLE_SHARE = 0.005, 0.05  # for a line, and for time that has none
 BACKWARD_SHARE = 0.8  # two thirds is usual
 WAITING_SHARE = 0.05  # from this on, it matters what those who are waited for do
+UNSEEN_RATIO = 2  # of a wait for others to all the work that was seen
 AFTER_SHARE, AFTER_NS = 0.2, 1_000_000_000  # from these on, so does the time after the last step
 
 
@@ -48,7 +49,8 @@ def hottest_lines(model: Model, *, only_the_users: bool = False) -> list[HotLine
     if only_the_users:
         times = _by_users_line(times)
     if not model.has_steps:
-        return _rows(times, LINE_ROWS) or _rows(times, LINE_ROWS, counts_idle=True)
+        counts_idle = _waits_for_unseen_work(times)
+        return _rows(times, LINE_ROWS, counts_idle=counts_idle)
     own = {owner: time for owner, time in times.items() if owner.thread == MAIN}
     loops_ns = sum(
         n for (_, role), n in line_time.judged_ns(model, by_rank).items() if role == MAIN
@@ -64,6 +66,14 @@ def hottest_lines(model: Model, *, only_the_users: bool = False) -> list[HotLine
         after = _rows(own, OTHER_ROWS, period=Period.AFTER, counts_idle=True)
         rows += [each._replace(remark="after the last step") for each in after]
     return rows
+
+
+def _waits_for_unseen_work(times: LineTimes) -> bool:
+    """Whether the main thread mostly waits for what has no lines here, such as another program."""
+    spent = [(owner, time.during(Period.JUDGED)) for owner, time in times.items()]
+    waited_ns = sum(each[Activity.IDLE] for owner, each in spent if owner.thread == MAIN)
+    worked_ns = sum(each.total() - each[Activity.IDLE] for _, each in spent)
+    return waited_ns > UNSEEN_RATIO * worked_ns or not worked_ns
 
 
 def lines_table(lines: list[HotLine]) -> pa.Table:

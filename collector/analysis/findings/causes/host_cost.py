@@ -74,7 +74,13 @@ def worded(model: Model, cost: HostCost, cause: Cause, *evidence: str, when: str
     is_each = model.has_steps and not when
     amount = f"{duration(cost.ns)} of {duration(model.step_ns)}"
     amount += " in the mean step" if when else ""
-    headline = f"{share:.0%} of {'each step' if is_each else 'the time'} {PREDICATES[activity]}"
+    has_samples = len(cost.steps.loop.samples["stack"]) > 0
+    is_unseen = (
+        activity == Activity.PYTHON
+        and cost.steps.loop.dataset.clients[cost.steps.loop.client].imported
+    )
+    predicate = "goes to Python code or waits" if is_unseen else PREDICATES[activity]
+    headline = f"{share:.0%} of {'each step' if is_each else 'the time'} {predicate}"
     headline = f"{headline}: {amount}. {when}".strip()
     if model.lacks_kernels and activity not in BETWEEN_STEPS:
         headline, evidence = f"Up to {headline}", (*evidence, _MAY_BE_HIDDEN)
@@ -86,7 +92,7 @@ def worded(model: Model, cost: HostCost, cause: Cause, *evidence: str, when: str
         evidence += (most,)
     # Each step's figure is off by about half the distance between two samples.
     error_ns = SAMPLE_NS / count**0.5
-    if is_each and activity in SAMPLED and error_ns >= _ROUGH_SHARE * cost.ns:
+    if is_each and has_samples and activity in SAMPLED and error_ns >= _ROUGH_SHARE * cost.ns:
         evidence += (f"That is from samples, so it may be off by {error_ns / 1e6:.1f} ms or so.",)
     figures = {"time_ns": cost.ns, "step_ns": model.step_ns}
     fields = {"cost_ns": cost.total_ns, "share": share, "figures": figures}
