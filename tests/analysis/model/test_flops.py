@@ -14,6 +14,9 @@ from collector.analysis.model.hardware.attention import SIGNATURES
 from collector.analysis.model.hardware.flops import flops
 from collector.analysis.model.hardware.inputs import Inputs, Missing
 from collector.analysis.model.hardware.utilisation import utilisation
+from collector.analysis.model.model import Model
+from collector.analysis.model.roofline.calls import sampled_calls
+from collector.analysis.model.roofline.traffic import ONE_FOR_EACH_ELEMENT
 from collector.frameworks.pytorch.operators import fallback
 from collector.vocabulary.torch_operators import ON_META
 from tests.support import imported, rows
@@ -64,7 +67,10 @@ def traced(step):
 def counted(run):
     """The run's FLOPs, all of which must be known."""
     assert not utilisation(run._dataset).uncounted
-    return sum(row["FLOPs"] or 0 for row in rows(run, "shapes"))
+    total = sum(row["FLOPs"] or 0 for row in rows(run, "shapes"))
+    [calls] = run._dataset.once(Model).once(sampled_calls)
+    assert calls.flops[~calls.is_in(*ONE_FOR_EACH_ELEMENT)].sum() == pytest.approx(total)
+    return total
 
 
 def missing(run):

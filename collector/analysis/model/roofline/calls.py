@@ -213,7 +213,10 @@ def _calls(sample: Sample, limits: Limits | None) -> Calls:
     known = _traffic(labels, np.unique(label[is_operator]), costs.flops)
     is_whole = _is_whole(sample, known, working_calls(labels, costs, spans))
     is_inside = nearest_above(up, is_whole) != NONE
+    # One that only hands its work on, as for a DTensor or under autocast, would count it again.
+    is_unknown = np.isin(label, [n for n, each in known.items() if each.family == Family.OTHER])
     is_call = is_operator & ~is_inside & sample.is_of_the_loop
+    is_call &= is_whole | (is_unknown & ~costs.is_arithmetic[label])
     call_above = nearest_above(up, is_call)[tasks["row"]]
     # A kernel of a collective waits for other ranks, whichever operator has launched it.
     call_above[labels.is_kind("communication")[tasks["label"]]] = NONE

@@ -35,6 +35,7 @@ class Family(enum.StrEnum):
 
 
 ARITHMETIC = (Family.PRODUCT, Family.CONVOLUTION, Family.ATTENTION)
+ONE_FOR_EACH_ELEMENT = (Family.POINTWISE, Family.REDUCTION, Family.NORMALIZATION)  # FLOP
 HALF = ("float16", "bfloat16")
 
 _COMPARISONS = "eq ne lt le gt ge isnan isinf logical_and logical_or logical_not"
@@ -152,7 +153,7 @@ def traffic(name: str, inputs: Inputs, flops: float = 0) -> Traffic:
         read, written, besides = _moved(name, family, every, read, flops)
     except (ValueError, LookupError, ArithmeticError):  # the shapes are not those of such a call
         return unknown
-    if family in (Family.POINTWISE, Family.REDUCTION, Family.NORMALIZATION):
+    if family in ONE_FOR_EACH_ELEMENT:
         flops = max(each.elements for each in (*read, *written))
     output = max(written, key=lambda each: each.elements, default=None)
     size = sum(each.bytes for each in (*read, *written)) + besides
