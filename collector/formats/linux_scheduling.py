@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import time
+from pathlib import Path
 
 from collector.formats.linux_files import cgroup_folders, fields_of, proc, text_of
 
@@ -18,6 +19,7 @@ class Meter:
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._folders = cgroup_folders(pid, "cpu")[0]
+        self._quota_millicores = min(filter(None, map(quota_millicores, self._folders)), default=0)
         self._time_ns = 0
         self._counts: dict[str, int] = {}
         self._queued: dict[str, int] = {}  # by thread
@@ -36,6 +38,7 @@ class Meter:
         duration_ns = now_ns - self._time_ns
         row = {name: max(n - self._counts.get(name, n), 0) for name, n in counts.items()}
         row |= {"time_ns": self._time_ns, "duration_ns": duration_ns, "cores": len(cores)}
+        row |= {"first_core": min(cores), "quota_millicores": self._quota_millicores}
         row["queued_ns"] = max((n - self._queued.get(t, 0) for t, n in queued.items()), default=0)
         row["throttled_ns"] = throttled_wall_ns(row)
         row["others_ns"] = max(row.pop("busy_ns") - row.pop("service_ns") - row["used_ns"], 0)
@@ -69,6 +72,15 @@ class Meter:
             ):
                 found[thread] = int(file.read(100).split()[1])
         return found
+
+
+def quota_millicores(cgroup: Path) -> int:
+    """The CPU limit of a cgroup of either version, or 0 if it has none."""
+    names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    with contextlib.suppress(ValueError, ZeroDivisionError):  # `max` stands for no limit
+        quota, period = map(int, " ".join(text_of(cgroup / each) for each in names).split())
+        return max(1000 * quota // period, 0)
+    return 0
 
 
 def throttled_wall_ns(row: dict[str, int]) -> int:

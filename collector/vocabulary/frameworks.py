@@ -105,6 +105,7 @@ WAITS_FOR_THE_DEVICE = ("synchronize",)  # which has no span while no kernels ar
 # It waits for autograd's thread, or for the pass's collectives. The second is our own stand-in.
 RUNS_BACKWARD = ("_engine_run_backward", "_run_backward_directly")
 WAITS_FOR_A_CLIENT = ("accept",)
+FETCHES_FROM_AN_ITERABLE = "_IterableDatasetFetcher.fetch"
 # Files. A thread that is in the first and not in the second waits for a notebook's next cell.
 NOTEBOOK_KERNEL, RUNS_A_CELL = "/ipykernel/kernelapp.py", "/IPython/core/interactiveshell.py"
 

@@ -12,6 +12,7 @@ LOADER_QUEUE = "waiting for a loader's queue"
 OWN_WAIT = "collector: waiting for the device"  # before and after kernels are sampled
 OWN_SAMPLING = "collector: sampling kernels"  # Kineto's start, its stop, and reading its events
 FULL_QUEUE = "Command Buffer Full"  # CUPTI's name for a launch's wait for room in the queue
+ANOMALY_STACK = "anomaly mode: taking a stack"
 TOO_MANY_NAMES = "<too many names>"  # stands for every name past a process's limit
 
 # The names of rows in the table `facts`, each with what its value is.
@@ -32,6 +33,7 @@ NAN_SEARCH = "nan search"  # the level at which the job was searched
 OVERDUE_LAUNCHES = "overdue launches"  # JSON: those that have long had no kernel, under CUPTI
 OVERHEAD = "overhead"  # JSON: the `percent`, and `since_ns`, when operators were first left out
 ROLE = "role"  # of a process that serves another: DATA_WORKER
+SET_AT = "set at"  # JSON: a `setting`, and the `file`, `line` and `function` that have made it
 SETTINGS = "settings"  # JSON: versions, threads, the device, and some settings. The last row counts
 SKIPPED_STEP = "skipped step"  # the number of one whose update a gradient scaler left out
 TRACER = "tracer"  # CUPTI once our client collects every kernel, and empty when it steps aside
@@ -42,6 +44,8 @@ STARTED_BY = "started by"  # WORKER_POOL
 FIRST_STEPS, SCHEDULED, AFTER_UNUSUAL = "first steps", "scheduled", "after an unusual step"
 BY_TIME, FOR_KERNELS, ASKED_FOR = "by time", "for kernels", "asked for"
 
+RECOMPILE_LIMIT = "recompile limit"  # an event of the table `torch_compiles`
+
 KINETO, CUPTI = "kineto", "cupti"  # the tracers of the table `traced`
 
 CPU_SPEEDS_VARIABLE = "COLLECTOR_CPU_SPEEDS"  # by which `collector run` hands them to its job
@@ -50,6 +54,9 @@ DATA_WORKER = "data worker"
 WORKER_POOL = "multiprocessing"
 BY_FUNCTION = "by function"
 DEVICE_NAME = "device"  # a key of SETTINGS
+# The settings of SET_AT. All but the last are keys of SETTINGS too.
+ANOMALY_MODE, CUDNN_BENCHMARK = "anomaly detection", "cudnn.benchmark"
+THREADS, AFFINITY = "threads", "affinity"
 
 # The folders of the code that runs inside a job, to be left out of its stacks. The last is where
 # the first release had its frameworks.

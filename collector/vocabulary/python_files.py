@@ -12,6 +12,10 @@ _MACHINERY = re.compile(
     r"|/collector/(protocol|vocabulary|text)/|^<attrs generated "
 )
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
+# Of multiprocessing, concurrent.futures and joblib's loky, with the function that takes tasks.
+_POOL_WORKER = re.compile(
+    r"/multiproc\w+/pool\.py:worker$|/(futures/process|loky/process_executor)\.py:_process_worker$"
+)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -22,6 +26,10 @@ def is_machinery(file: str) -> bool:
 
 def is_installed(file: str) -> bool:
     return bool(_INSTALLED.search(file))
+
+
+def is_a_pools_worker(file: str, function: str) -> bool:
+    return bool(_POOL_WORKER.search(f"{file}:{function}"))
 
 
 OPENERS = ("(", "[", "{")  # a line that ends so goes on in the next

@@ -228,8 +228,24 @@ TABLES: dict[str, Table] = {
             "written_bytes": INT,
             "cores": INT,
             "others_ns": INT,
+            "first_core": INT,
+            "quota_millicores": INT,
         },
         is_sent_as_rows=True,
+    ),
+    "padding": Table(
+        columns={
+            "client": INT,
+            "time_ns": INT,
+            "step": INT,
+            "source": TEXT,
+            "sequences": INT,
+            "width": INT,
+            "longest": INT,
+            "tokens": INT,
+        },
+        is_sent_as_rows=True,
+        when_old=WhenOld.KEPT,
     ),
     "gpu_counters": Table(
         columns={

@@ -18,7 +18,7 @@ from collector.client.sampler.source_text import SourceText
 from collector.client.transport.connection import Connection
 from collector.errors import CollectorError
 from collector.protocol.packets import Goodbye, Hello, Note, Packet, Rows, Rule, Totals, Welcome
-from collector.vocabulary.python_files import is_machinery
+from collector.vocabulary.python_files import is_a_pools_worker, is_machinery
 from collector.vocabulary.warnings import Loss, kind_of
 from collector.workflows.destination import Destination
 from collector.workflows.sample_folder import SampleFolder
@@ -29,6 +29,7 @@ WORK_NS = 300_000_000  # running at the job's lines, outside imports, and a twen
 ALONE_NS = 2_000_000_000  # at such lines, running or not, for the job's only Python process
 # Short processes, such as a pool's workers, are taken if together they have done much.
 SHORT_NS, TOGETHER_NS, MAX_SHORT = 50_000_000, 500_000_000, 256
+MAX_IDLE = 32  # workers that are kept to show that one of their pool has worked alone
 MAX_HELD = 3000  # packets of samples
 
 
@@ -39,6 +40,7 @@ class _Process:
         self.file = file
         self.connection: Connection | None = None
         self.running_ns = self.own_ns = self.sampled_ns = 0
+        self.is_in_a_pool = False
         self._text = SourceText(file.started_ns)
         self._described: list[Packet] = []
         self._samples: collections.deque[Packet] = collections.deque(maxlen=MAX_HELD)
@@ -119,6 +121,7 @@ class _Process:
         columns = rows.columns
         if rows.table == "python_frames":
             self._files |= dict(zip(columns["frame"], columns["file"], strict=True))
+            self.is_in_a_pool |= any(map(is_a_pools_worker, columns["file"], columns["function"]))
             lines = zip(columns["file"], columns["line"], strict=True)
             wanted = ((file, line) for file, line in lines if line and not is_machinery(file))
             if texts := self._text.columns(wanted):
@@ -157,6 +160,8 @@ class PlainProcesses:
         self._best: _Process | None = None  # of those that have ended unsent
         self._short: list[_Process] = []
         self._short_ns = 0  # also of those past the limit
+        self._idle: list[_Process] = []  # the workers of pools that have ended unsent
+        self._busy_workers = 0  # those that are in the run
         self._has_others = False  # some process is in the run
         self._is_closed = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -181,6 +186,7 @@ class PlainProcesses:
             self._let_go(process)
         last = [] if self._best is None or self._has_others else [self._best]
         last = self._short if self._short_ns >= TOGETHER_NS else last
+        last = last or self._idle * (self._busy_workers == 1)
         for process in last:
             with contextlib.suppress(CollectorError):
                 process.connect(self._to, self._invocation)
@@ -221,6 +227,10 @@ class PlainProcesses:
         if process.connection is None and process.running_ns >= SHORT_NS and not is_withdrawn:
             self._short_ns += process.running_ns
             self._short += [process] if len(self._short) < MAX_SHORT else []
+        if process.is_in_a_pool and process.connection is not None:
+            self._busy_workers += 1
+        elif process.is_in_a_pool and not is_withdrawn and len(self._idle) < MAX_IDLE:
+            self._idle.append(process)
         if process.own_ns and (self._best is None or _merit(process) > _merit(self._best)):
             self._best = process
 

@@ -17,6 +17,7 @@ THROTTLING, SHARED_DEVICE, DEVICE_ERROR = "throttling", "shared device", "device
 COPY, RESTART = "copy", "restart"
 PRECISION, ATTENTION, FUSION, ALIGNMENT = "precision", "attention", "fusion", "alignment"
 OPTIMIZER, LAYOUT, SLOW_KERNEL = "optimizer", "layout", "slow kernel"
+SETTING, PADDING = "setting", "padding"
 
 MAX_LISTED = 20  # steps or ranks
 # Those that cost time stand between NAN and LEAK, by what their fixes save. The machine's time is
@@ -70,6 +71,8 @@ class Finding:
     user_where: str | None = attrs.Factory(lambda own: locations.user_where(own.where), True)
     figures: dict[str, float] = attrs.field(factory=dict, converter=_figures, hash=False)
     _subject: Subject = attrs.field(default=(), repr=False, eq=False)
+    # The kinds, and the causes of an idle device, that are only its effects.
+    _replaces: tuple[str, ...] = attrs.field(default=(), repr=False, eq=False)
 
 
 def caused(kind: str, headline: str, cause: Cause, *evidence: str, **fields: Any) -> Finding:
@@ -97,6 +100,9 @@ def ranked(findings: list[Finding]) -> list[Finding]:
     telling = (SLOW_RANK, SLOWDOWN, SLOW_STEPS)
 
     def is_told_better(each: Finding) -> bool:
+        effect = each.cause if each.kind == IDLE else each.kind
+        if any(effect in n._replaces and n.cost_ns >= each.cost_ns / 3 for n in findings):
+            return True
         # Who gets the GIL is a matter of luck, so steps differ for no reason of their own.
         is_uneven = (each.kind, each.cause) == (SLOW_STEPS, Activity.DATA)
         is_uneven |= each.cause == Activity.UNKNOWN

@@ -121,6 +121,7 @@ class SlowdownLimits:
 
     LEAST_STEPS = 15
     RATIO, UNEXPLAINED_RATIO = 1.3, 2.5  # a machine's speed drifts by less
+    HOOKS_RATIO = 2  # by which the parameters' hooks must have slowed more than the rest
     LEAST_A_STEP_NS = 2 * MS
 
 
@@ -154,3 +155,64 @@ class EdgeLimits:
     """Time after the last step, which no rule judges."""
 
     SHARE, LEAST_NS = 0.2, 1000 * MS
+
+
+class SettingLimits:
+    """Anomaly mode and blocking launches, whose fixes cost nothing."""
+
+    SAVING = 0.05
+    WIDEST = 0.29  # of the range of a saving, which is then 30 points at most as it is printed
+    OWN_COST = 0.15  # of anomaly mode's recorded time, that may be the recording's
+    LEAST_KERNELS, LONG_KERNEL_NS, CLOCK_ERROR_NS = 10, 50_000, 2000
+    AWAITED_SHARE = 0.9  # of the kernels' time, for launches to be called blocking
+
+
+class ThreadLimits:
+    """More of torch's threads than cores."""
+
+    RATIO = 1.5  # of the threads to the cores
+    FULL = 0.6  # of the cores, that they must use where no operator shows what they cost
+    GRAIN = 1 << 15  # elements, from which torch splits a call among its threads
+    OF_BOUND = (0.2, 0.6)  # that calls reach with a core for each thread
+
+
+class LoaderLimits:
+    """When more workers cannot help."""
+
+    FULL = 0.9  # of the cores, that workers use or wait for
+    SPARE = 0.2  # of a core, by which its counters may be off
+    ALONE = 1.5  # busy workers during the waits, up to which one works alone
+    RARE_RATIO = 3  # of a wait, to the time in which each worker usually makes a batch
+
+
+class TunerLimits:
+    """cuDNN's tuner."""
+
+    LEAST_NS, RATIO = 1 * MS, 5  # of a call that was tuned, and over the quickest call
+    LEAST_STEPS, STILL_AT = 3, 0.75  # with such calls, and how far into the run the last one is
+    LEAST_REMOVED = 0.6
+
+
+class PoolLimits:
+    """One worker of a pool that is busy alone."""
+
+    SHARE, LEAST_NS, STRETCH_NS = 0.25, 400 * MS, 200 * MS  # in all, and at a time
+    GAP_NS, PAUSE_NS = 1 * MS, 30 * MS  # between samples, and the least that is work or a wait
+    MOST_WORKERS = 8  # the busiest, that are tried
+
+
+class PaddingLimits:
+    """Shares of a batch's tokens."""
+
+    LEAST_BATCHES = 3
+    TO_THE_LONGEST = 0.85  # that are left by padding to the longest, for that to be advised
+    REAL_SHARE = 0.5  # that are no padding, below which batches of like length are advised
+    SORTED_RATIO = 1.1  # of such a batch's width to its mean length
+    STAYS = 0.2  # of the time for the tokens that go, at the most
+
+
+class GradientSyncLimits:
+    """Gradients that are reduced in every micro-batch."""
+
+    SAVING = 0.05
+    LEAST_REMOVED = 0.8  # of the exposed time, as a wait for a late rank only moves

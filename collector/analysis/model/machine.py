@@ -34,14 +34,24 @@ def shares_taken(loop: Loop, when: Intervals) -> dict[str, float]:
     return {name: int(rows[name].sum()) / whole for name in TAKEN}
 
 
+def on_its_host(loop: Loop) -> list[int]:
+    """The job's processes there, its own included."""
+    clients = loop.dataset.clients
+    return [at for at, each in enumerate(clients) if each.host == clients[loop.client].host]
+
+
+def usable_cores(rows: Columns) -> float:
+    """The cores of these rows' processes, or their cgroup's quota if that is less."""
+    cores, quota = (int(rows[each].max(initial=0)) for each in ("cores", "quota_millicores"))
+    return min(cores, quota / 1000 or cores)
+
+
 def cores_used(loop: Loop, when: Intervals) -> tuple[float, float, int]:
     """How many cores the job used on this host, how many others did, and how many it has."""
-    clients = loop.dataset.clients
-    beside = [at for at, each in enumerate(clients) if each.host == clients[loop.client].host]
     own = rows_during(loop.dataset, [loop.client], when)
     whole = max(int(own["duration_ns"].sum()), 1)
     same_time = Intervals.of(own["time_ns"], own["duration_ns"])
-    jobs_ns = int(rows_during(loop.dataset, beside, same_time)["used_ns"].sum())
+    jobs_ns = int(rows_during(loop.dataset, on_its_host(loop), same_time)["used_ns"].sum())
     all_ns = int(own["used_ns"].sum() + own["others_ns"].sum())
     return jobs_ns / whole, max(all_ns - jobs_ns, 0) / whole, int(own["cores"].max(initial=0))
 

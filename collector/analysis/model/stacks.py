@@ -136,6 +136,10 @@ class Catalog:
         """All of a stack's, the innermost first."""
         return [line for each in self.callers(number) if (line := self.stack(each).innermost)]
 
+    def has_function(self, name: str) -> bool:
+        """Whether any stack has a frame of it."""
+        return any(each[2] == name for each in self._frames.values())
+
     def site(self, number: int) -> Site:
         return self.sites.get(number) or Site()
 

@@ -11,6 +11,7 @@ from collector.client.instrument.spans import Spans
 from collector.client.instrument.steps import Steps
 from collector.client.recording import dumps
 from collector.client.recording.recorder import Recorder
+from collector.client.sampler.source_text import SourceText, process_start_ns
 from collector.protocol.packets import Note
 from collector.vocabulary.warnings import kind_of
 
@@ -62,6 +63,11 @@ class Instrument:
     def add_fact(self, name: str, value: str) -> None:
         """Says something of the whole process. `vocabulary/names.py` has the names."""
         self._recorder.add_row("facts", name=name, value=value)
+
+    def keep_source_line(self, file: str, line: int) -> None:
+        """Stores the text of a line that no stack may name. It reads the file."""
+        if columns := SourceText(process_start_ns()).columns([(file, line)]):
+            self._recorder.add_rows("source_lines", **columns)
 
     def note(self, warning: str) -> None:
         """Keeps a warning with the run."""

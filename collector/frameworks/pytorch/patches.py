@@ -22,7 +22,7 @@ from collector.client.instrument import (
     span_classes_in_python,
 )
 from collector.frameworks.boot._collector_imports import when_imported
-from collector.frameworks.pytorch import phase_hooks
+from collector.frameworks.pytorch import phase_hooks, setting_lines
 from collector.frameworks.pytorch.device.accelerator import backend_modules
 from collector.frameworks.pytorch.device.graphs import graph_classes
 from collector.frameworks.pytorch.hooks import (
@@ -61,6 +61,12 @@ def install() -> None:
     for patch in (*patches, _own_spans):
         safely(patch)
     safely(phase_hooks.install, _hook)
+    safely(setting_lines.install, _on_stack)
+
+
+def _on_stack(exits: Exits) -> None:
+    if tracker is not None:
+        tracker.take_stack(exits)
 
 
 def _modules() -> None:
@@ -163,13 +169,17 @@ def _waits() -> None:
         tracker.blocks.expect(exits, BATCHES)
         tracker.checker.serve_data()
 
+    def load_batch(tracker: Tracker, exits: Exits) -> None:
+        tracker.checker.fetch(exits)
+        tracker.setting_lines.tell()  # a worker has no steps
+
     def handle_crashes(tracker: Tracker, exits: Exits) -> None:
         """Torch's handlers would replace the one that writes a crashed worker's stack."""
         exits.append(tracker.instrument.process.lend_fatal_signals())
 
     fetch = torch.utils.data._utils.fetch
     for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
-        _hook(fetcher, "fetch", lambda tracker, exits: tracker.checker.fetch(exits))
+        _hook(fetcher, "fetch", load_batch)
     _hook(torch.utils.data._utils.worker, "_worker_loop", serve_data)
     _hook(torch.utils.data._utils.signal_handling, "_set_worker_signal_handlers", handle_crashes)
 
@@ -182,6 +192,12 @@ def _waits() -> None:
     gc.callbacks.append(untraced(callback(on_collection)))
     when_imported("torch._dynamo.callback", lambda module: safely(_time_compilation, module))
     when_imported("torch._dynamo.eval_frame", lambda module: safely(_expect_compilation, module))
+    when_imported("torch._dynamo.convert_frame", lambda module: safely(_watch_limit, module))
+
+
+def _watch_limit(module: Any) -> None:
+    if hasattr(module, "exceeds_recompile_limit"):
+        _hook(module, "exceeds_recompile_limit", Tracker.check_recompile_limit)
 
 
 def _expect_compilation(module: Any) -> None:

@@ -13,7 +13,15 @@ import torch
 from collector.client.instrument import Instrument, ignoring
 from collector.formats.cpuinfo import processor
 from collector.frameworks.pytorch.device.accelerator import accelerator_in_use
-from collector.vocabulary.names import CPU_SPEEDS, CPU_SPEEDS_VARIABLE, DEVICE_NAME, SETTINGS
+from collector.vocabulary.names import (
+    ANOMALY_MODE,
+    CPU_SPEEDS,
+    CPU_SPEEDS_VARIABLE,
+    CUDNN_BENCHMARK,
+    DEVICE_NAME,
+    SETTINGS,
+    THREADS,
+)
 
 PACKAGES = (
     *("torch", "numpy", "triton", "torchvision", "transformers", "tokenizers", "accelerate"),
@@ -28,11 +36,11 @@ VARIABLES = (
     *("NCCL_ALGO", "NCCL_PROTO", "NCCL_P2P_DISABLE", "NCCL_IB_DISABLE"),
 )
 _FLAGS = {
-    "threads": torch.get_num_threads,
+    THREADS: torch.get_num_threads,
     "float32 matmul precision": torch.get_float32_matmul_precision,
     "deterministic algorithms": torch.are_deterministic_algorithms_enabled,
-    "anomaly detection": torch.is_anomaly_enabled,
-    "cudnn.benchmark": lambda: torch.backends.cudnn.benchmark,
+    ANOMALY_MODE: torch.is_anomaly_enabled,
+    CUDNN_BENCHMARK: lambda: torch.backends.cudnn.benchmark,
     "mkldnn.enabled": lambda: torch.backends.mkldnn.enabled,
 }
 MAX_CHARS = 200

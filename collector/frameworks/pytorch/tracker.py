@@ -24,6 +24,8 @@ from collector.frameworks.pytorch.memory.sampler import MemorySampler
 from collector.frameworks.pytorch.numerics.tensor_checker import TensorChecker
 from collector.frameworks.pytorch.operators.observer import Observer
 from collector.frameworks.pytorch.overhead.detail import Detail
+from collector.frameworks.pytorch.padding import Padding
+from collector.frameworks.pytorch.setting_lines import SettingLines
 from collector.frameworks.pytorch.settings import Settings
 from collector.frameworks.pytorch.structure import generations
 from collector.frameworks.pytorch.structure.compiles import Compiles
@@ -35,6 +37,7 @@ from collector.frameworks.pytorch.structure.step_finder import StepFinder
 from collector.vocabulary.kinds import NONE
 from collector.vocabulary.labels import Meaning
 from collector.vocabulary.names import (
+    ANOMALY_STACK,
     BACKWARD,
     COMPILATION,
     HOOK,
@@ -92,6 +95,7 @@ class Tracker:
         self._detail = Detail(instrument, observer, self.blocks, self.kernels)
         self._memory = MemorySampler(instrument, self.blocks, self._with_each_sample)
         self._thread = _Thread()
+        self._padding = Padding(instrument)
         self._forward_step = NONE
         self._modules = ModuleSpans(instrument, observer, self, self.checker)
         self._is_active = False
@@ -100,9 +104,12 @@ class Tracker:
         instrument.add_fact(HOOK, observer.name)
         self._settings = Settings(instrument)
         instrument.steps.on_end(lambda: self._settings.is_told or safely(self._settings.tell))
+        self.setting_lines = SettingLines(instrument)
+        instrument.steps.on_end(lambda: safely(self.setting_lines.tell))
 
     def close(self) -> None:
         safely(self._settings.tell)
+        safely(self.setting_lines.tell)
         safely(self.checker.close)
         self.interludes.close()
         self._memory.close()
@@ -145,6 +152,10 @@ class Tracker:
             self.steps.notice_work()
         if self.blocks.is_on:
             safely(self.categories.before_call, module, args, kwargs)
+        schedule = self._padding.calls
+        schedule.left -= 1
+        if schedule.left < 0:
+            safely(self._padding.before_call, module, args, kwargs)
         if generations.METHODS:
             self._generations.poll()
         self.interludes.before_call(module)
@@ -204,6 +215,7 @@ class Tracker:
     def batch(self, exits: Exits, iterator: object) -> None:
         self.interludes.before_fetch(getattr(iterator, "_dataset", None))
         self.categories.fetch(exits, iterator)
+        self._padding.fetch(exits)
         if self.checker.is_on:
             exits.append(lambda: self.checker.take_batch(exits.result))
 
@@ -225,6 +237,12 @@ class Tracker:
             self.queues.notice_batch()  # it may pass them on
             self._range(exits, LOADER_QUEUE)
 
+    def take_stack(self, exits: Exits) -> None:
+        """As anomaly mode does for each node of autograd's graph."""
+        is_wanted = self.observer.has_detail and self.instrument.is_recording_launches
+        if is_wanted and self._compiler_depth is None:
+            self._range(exits, ANOMALY_STACK)
+
     def generate(self, exits: Exits) -> None:
         self._generations.enter(exits)
 
@@ -241,6 +259,9 @@ class Tracker:
             self._compiler_depth, depth.value = None, depth.value - 1
         self.end(COMPILATION)
         self._compiles.after_compiling()
+
+    def check_recompile_limit(self, exits: Exits) -> None:
+        exits.append(lambda: exits.result and exits.result[0] and self._compiles.reach_limit())
 
     def _range(self, exits: Exits, name: str) -> None:
         instrument = self.instrument

@@ -24,6 +24,7 @@ class Pair(NamedTuple):
     mark: str = "# cause"
     needs: frozenset[str] = frozenset()  # any of these features of the CPU
     lacks: frozenset[str] = frozenset()
+    ranks: int = 1
     is_quick: bool = False  # it is in CI, so no load on the machine may hide its finding
 
     @property
@@ -51,11 +52,26 @@ PAIRS = [
     Pair("operators.channels_first", "layout", "channels_first", needs=_BFLOAT16),
     Pair("operators.needless_contiguous", "layout", "reordering"),
     Pair("operators.odd_vocabulary", "alignment", "odd size", needs=_BFLOAT16),
+    Pair("settings.anomaly_mode", "setting", "anomaly mode"),
+    Pair("settings.anomaly_block", "setting", "anomaly mode"),
+    Pair("settings.too_many_threads", "setting", "threads"),
+    Pair("settings.workers_on_one_core", "setting", "affinity"),
+    Pair("settings.one_long_task", "setting", "long task"),
+    Pair("settings.padded_ids", "padding", "fixed width"),
+    Pair("settings.padded_with_a_mask", "padding", "fixed width"),
+    Pair("settings.padded_labels", "padding", "fixed width"),
+    Pair("settings.uneven_lengths", "padding", "uneven lengths"),
+    Pair("settings.ddp_without_no_sync", "optimizer", "gradient sync", ranks=2),
+    Pair("settings.fsdp_always_reduces", "optimizer", "gradient sync", ranks=2),
 ]
 
 
 def _command(pair, *arguments):
-    return [sys.executable, "-m", "tests.casebook.pairs.job", pair.job, *arguments]
+    launcher = []
+    if pair.ranks > 1:
+        launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={pair.ranks}"]
+        launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [sys.executable, *launcher, "-m", "tests.casebook.pairs.job", pair.job, *arguments]
 
 
 def _variables():

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from collector.analysis.findings.cause import Cause, placed
 from collector.analysis.findings.causes import gil
 from collector.analysis.findings.causes.describe import describe
+from collector.analysis.findings.causes.hooks import piled_up_hooks
 from collector.analysis.findings.causes.machine import blamed, paging
 from collector.analysis.findings.thresholds import MOST, GilLimits, MachineLimits
 from collector.analysis.memory.records import process_memories
@@ -69,6 +70,8 @@ def compare(slow: StepSet, usual: StepSet, excess_ns: float, *left_out: Activity
         if differs.spot.activity == Activity.PYTHON:
             return describe(loop, differs.spot, slow.when)
         return other_work(differs, _batches(slow, usual))
+    if hooks := piled_up_hooks(slow, work, usual_work, MOST / 2 * excess_ns):
+        return hooks
     if taken >= MachineLimits.OVER_WORK:
         return blamed(pressure, count)
     if differs and differs.ns >= MOST * excess_ns:

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from collector.analysis.findings.cause import Cause, placed
+from collector.analysis.findings.causes.loading import advice_for_workers, advice_without_workers
 from collector.analysis.model.busy_lines import (
     OWN,
     PROCESS,
@@ -26,10 +27,16 @@ from collector.intervals import Intervals
 from collector.text.units import counted, duration
 from collector.vocabulary.activities import OVERHEADS, Activity
 from collector.vocabulary.frameworks import Call
-from collector.vocabulary.names import JAX_COMPILE
+from collector.vocabulary.names import JAX_COMPILE, RECOMPILE_LIMIT
+
+_Row = dict[str, object]  # of the table `torch_compiles`
 
 MAX_REASONS = 6
 _WHO = {OWN: "The loader spends it", THREAD: "A thread spends it", PROCESS: "The workers spend it"}
+_BESIDES_WORKERS = (
+    "That is the loop's own time, which workers do not take over. If that loader has none, give "
+    "it some. Else have them hand over a few large tensors, and leave the loop less to do."
+)
 
 
 def describe(loop: Loop, spot: Hotspot, when: Intervals) -> Cause:
@@ -103,16 +110,22 @@ def _data(loop: Loop, spot: Hotspot, when: Intervals) -> Cause:
     # Taking a batch from the workers is the loop's own time too, at the line that asks for it.
     is_own = own_ns > max(when.total / 3, workers_ns)
     told = hottest(lines, OWN) if is_own else hottest(lines, PROCESS) or hottest(lines, THREAD)
+    if has_workers and not is_own:
+        advice, reasons = advice_for_workers(loop, when, loading_ns)
+    elif helpers_of(loop):
+        advice, reasons = _BESIDES_WORKERS, ()
+    elif told:
+        advice, reasons = advice_without_workers(loop, when)
+    else:
+        advice, reasons = "Give the loader more workers, or make loading cheaper.", ()
     if told is None:
-        advice = "Give the loader more workers, or make loading cheaper."
-        return Cause(spot, "", advice, ("No line of the loader's was recorded.",))
+        return Cause(spot, "", advice, ("No line of the loader's was recorded.", *reasons))
     (who, location), share = told
-    advice = "Give the DataLoader workers" if who == OWN else "Add workers"
     return Cause(
         spot._replace(location=location),
         placed(_WHO[who], location),
-        f"{advice}, or do that work once and keep the result.",
-        (f"That function has {share:.0%} of the loading.",),
+        advice,
+        (f"That function has {share:.0%} of the loading.", *reasons),
     )
 
 
@@ -153,9 +166,7 @@ def _compilation(loop: Loop, spot: Hotspot, when: Intervals) -> Cause:
     table = table.filter(pc.equal(table["process"], loop.client))
     start = numbers(table["time_ns"])
     is_inside = when.touches(start, start + numbers(table["duration_ns"], 0))
-    rows = [
-        row for row in table.filter(is_inside).to_pylist() if row["event"].startswith("recompile")
-    ]
+    rows = [row for row in table.filter(is_inside).to_pylist() if row["event"] == "recompile"]
     advice = "Pad to a few shapes, compile with dynamic=True, or keep changing values in tensors."
     if loop.dataset.labels.is_in("name", JAX_COMPILE).any():
         advice = "Pad to a few shapes. JAX_EXPLAIN_CACHE_MISSES=1 says what has changed."
@@ -169,30 +180,38 @@ def _compilation(loop: Loop, spot: Hotspot, when: Intervals) -> Cause:
     )
     text = f"It recompiled {_named(own[0])}" + (f" {len(own)} times" if len(own) > 1 else "")
     reason = next(filter(None, (row["reason"] for row in own)), None)
+    breaks, limits = (
+        [row for row in table.to_pylist() if row["event"] == event]
+        for event in ("graph break", RECOMPILE_LIMIT)
+    )
     text += f"{', first' if len(own) > 1 else ','} as: {reason}" if reason else "."
-    breaks = [row for row in table.to_pylist() if row["event"] == "graph break"]
-    return Cause(Hotspot(spot.activity, location), text, advice, tuple(_reasons(rows, breaks)))
+    if any(_compiled_place(row) == location for row in limits):
+        text = f"It has hit the recompile limit, so new cases now run uncompiled. {text}"
+        advice += " A higher torch._dynamo.config.recompile_limit helps only if the cases are few."
+    others = [row for row in limits if _compiled_place(row) != location]
+    evidence = tuple(_reasons(rows, others, breaks))
+    return Cause(Hotspot(spot.activity, location), text, advice, evidence)
 
 
-def _compiled_place(row: dict[str, object]) -> Location:
+def _compiled_place(row: _Row) -> Location:
     file, line = row["file"], row["line"]
     is_known = isinstance(file, str) and isinstance(line, int)
     return Location(Line(str(file), int(str(line)), str(row["function"])) if is_known else None)
 
 
-def _named(row: dict[str, object]) -> str:
+def _named(row: _Row) -> str:
     at = f" ({os.path.basename(str(row['file']))}:{row['line']})" if row["file"] else ""
     return f"{row['function'] or 'a function'}{at}"
 
 
-def _reasons(rows: list[dict[str, object]], breaks: list[dict[str, object]]) -> Iterator[str]:
+def _reasons(rows: list[_Row], limits: list[_Row], breaks: list[_Row]) -> Iterator[str]:
     for row in rows[:MAX_REASONS] if len(rows) > 1 else ():
         step = "" if row["step"] is None else f"Step {row['step']}, "
         yield f"{step}{_named(row)}: {row['reason'] or 'no reason was kept'}"
     if len(rows) > MAX_REASONS:
         yield f"`summary --table compilations` has all {len(rows):,}."
-    if any(row["event"] == "recompile limit" for row in rows):
-        yield "It reached the limit of recompilations, and now runs new cases uncompiled."
+    for row in limits[:2]:
+        yield f"{_named(row)} has hit the recompile limit, and now runs new cases uncompiled."
     for row in breaks[:2]:
         yield f"A graph breaks in {_named(row)}: {row['reason']}"
 

@@ -67,6 +67,10 @@ class Sample:
         is_operator = self.labels.is_kind("op")[self.spans["label"]] & self.is_of_the_loop
         return max(int(self.spans["self_ns"][is_operator].sum()), 1)
 
+    def time_of(self, rows: Mask) -> Intervals:
+        """That some of its spans cover."""
+        return Intervals.of(self.spans["start_ns"][rows], self.spans["duration_ns"][rows])
+
     @property
     def time_ns(self) -> int:
         """How long these steps took, without what collector added."""

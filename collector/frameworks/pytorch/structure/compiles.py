@@ -7,10 +7,12 @@ import collections
 import re
 import sys
 from time import monotonic_ns
+from types import CodeType, FrameType
 from typing import Any
 
 from collector.client.instrument import Instrument, RLock
 from collector.vocabulary.kinds import NONE
+from collector.vocabulary.names import RECOMPILE_LIMIT
 
 MAX_REASON_CHARS = 500
 MAX_ROWS = 10_000
@@ -51,6 +53,19 @@ class Compiles:
                 if each.graph_break and each.user_stack:
                     self._add_break(each)
 
+    def reach_limit(self) -> None:
+        """Dynamo has just refused to compile a function again. Its books have no entry for that."""
+        stack_frame: FrameType | None = sys._getframe()
+        while stack_frame is not None and stack_frame.f_code.co_name != "_compile":
+            stack_frame = stack_frame.f_back
+        names = stack_frame.f_locals if stack_frame else {}
+        if isinstance(code := names.get("code"), CodeType):
+            place = _plain(code.co_name), code.co_filename, code.co_firstlineno
+            with self._lock:
+                self.poll()
+                reason = _brief(names.get("recompile_reason"))
+                self._add(RECOMPILE_LIMIT, monotonic_ns(), None, *place, reason)
+
     def _note_step(self) -> None:
         self._steps.append((monotonic_ns(), self._instrument.steps.current))
 
@@ -73,7 +88,7 @@ class Compiles:
             event = "autotune"
         elif failure := field("fail_reason"):
             is_limit = "limit" in f"{field('fail_type')} {_brief(failure)}".lower()
-            event = "recompile limit" if is_limit else "failed"
+            event = RECOMPILE_LIMIT if is_limit else "failed"
             reason = reason if is_limit and reason else failure
         elif reason or field("cache_size"):
             event = "recompile"
@@ -88,6 +103,10 @@ class Compiles:
 
     def _add(self, event: str, time_ns: int, duration_ns: int | None, *texts: object) -> None:
         instrument = self._instrument
+        if event == RECOMPILE_LIMIT:  # an older torch tells of it in both ways
+            if (key := (event, *texts[:3])) in self._places_told:
+                return
+            self._places_told.add(key)
         step = next((step for at_ns, step in reversed(list(self._steps)) if at_ns <= time_ns), NONE)
         self._rows += 1
         if self._rows == MAX_ROWS:
