@@ -103,9 +103,9 @@ def _changes(timeline: Timeline) -> list[Change]:
     work = _measure(sample)
     checks = sample.time_of(work.is_a_check)
     gone = Intervals.union(sample.time_of(work.is_a_stack), checks)
-    # Recording makes such short calls longer.
-    surely = Intervals(gone.start, gone.end - (gone.lengths * Limit.OWN_COST).astype(np.int64))
+    # Nothing times how stacks are kept and freed, or the Python that each node waits to enter.
+    most = Intervals.of(gone.start, (gone.lengths * (1 + Limit.UNTIMED)).astype(np.int64))
     if not calls.is_on_a_device:
-        return [Change(host_cut=each) for each in (surely, gone)]
+        return [Change(host_cut=each) for each in (gone, most)]
     time_ns = calls["time_ns"] * ~checks.holds(sample.spans["start_ns"][calls["row"]])
-    return [Change(host_cut=each, no_waits=checks, time_ns=time_ns) for each in (surely, gone)]
+    return [Change(host_cut=each, no_waits=checks, time_ns=time_ns) for each in (gone, most)]

@@ -27,10 +27,11 @@ from collector.vocabulary.kinds import NONE
 
 
 class _Wrapper(NamedTuple):
-    """Patterns for the name of its forward pass, and of the span inside which it reduces."""
+    """With patterns for the names of its forward pass, and of the span inside which it reduces."""
 
     forward: str
     hook: str
+    copies: str  # of the spans in which it packs gradients for that
     advice: str
 
 
@@ -40,14 +41,21 @@ _NO_SYNC = (
 )
 _MEMORY = " Each rank then keeps whole gradients, which takes more memory."
 _WRAPPERS = (
-    _Wrapper(r"^DistributedDataParallel\.forward$", "^autograd::engine.*AccumulateGrad$", _NO_SYNC),
+    _Wrapper(
+        r"^DistributedDataParallel\.forward$",
+        "^autograd::engine.*AccumulateGrad$",
+        "reducer::",
+        _NO_SYNC,
+    ),
     _Wrapper(
         r"^FullyShardedDataParallel\.forward$",
         r"^FullyShardedDataParallel\._post_backward_hook$",
+        "^c10d::.*reduce",
         _NO_SYNC + _MEMORY,
     ),
     _Wrapper(
         "^FSDP::root_pre_forward",
+        "^FSDP::post_backward_reduce",
         "^FSDP::post_backward_reduce",
         "Call model.set_requires_gradient_sync(is_last) before each micro-batch." + _MEMORY,
     ),
@@ -102,14 +110,15 @@ def _measure(sample: Sample, wrapper: _Wrapper) -> _Early | None:
     labels, spans = sample.labels, sample.spans
     label, start_ns = spans["label"], spans["start_ns"]
     is_reduction = (labels.matching(_REDUCES) & labels.means(Activity.COMMUNICATION))[label]
-    is_reduction &= nearest_above(spans["up"], labels.matching(wrapper.hook)[label]) != NONE
-    is_reduction &= sample.is_of_the_loop
+    hooks = nearest_above(spans["up"], labels.matching(wrapper.hook)[label])
+    is_reduction &= (hooks != NONE) & sample.is_of_the_loop
     is_forward = labels.matching(wrapper.forward)[label] & sample.is_of_the_loop
     # FSDP2 has such a span in each of its modules, and in their recomputation.
     is_forward &= nearest_above(spans["up"], labels.means(Activity.BACKWARD)[label]) == NONE
     is_update = labels.means(Call.UPDATE)[label] & sample.is_of_the_loop
     rows = np.flatnonzero(is_reduction | is_forward | is_update)
-    starts, ends, early_forward = [], [], NONE
+    starts: list[int | None] = []
+    ends, early_forward = [], NONE
     forward = earlier = NONE  # the first forward pass of this micro-batch, and of the one before
     since_ns = earlier_ns = step = None  # their first reductions
     for row in rows[np.argsort(start_ns[rows], kind="stable")].tolist():
@@ -118,7 +127,7 @@ def _measure(sample: Sample, wrapper: _Wrapper) -> _Early | None:
         if is_forward[row] and (since_ns is not None or forward == NONE):
             earlier, earlier_ns, forward, since_ns = forward, since_ns, row, None
         elif is_reduction[row] and since_ns is None:
-            since_ns = start_ns[row]
+            since_ns = start_ns[hooks[row]]
             # Two models that are updated together are called from two lines.
             if earlier != NONE and _caller(sample, earlier) == _caller(sample, forward):
                 starts.append(earlier_ns)
@@ -176,7 +185,7 @@ def _changes(timeline: Timeline, wrapper: _Wrapper) -> list[Change]:
         return [Change(task_ns=each * sample.tasks["duration_ns"]) for each in left]
     exposed = _exposed(sample, early)
     surely_ns = (Limit.LEAST_REMOVED * exposed.lengths).astype(np.int64)
-    # A backend's threads take cores from the operators beside them, and DDP's copies go too.
-    copies = sample.time_of(sample.labels.matching("reducer::")[sample.spans["label"]])
+    # A backend's threads take cores from the operators beside them, and the copies go too.
+    copies = sample.time_of(sample.labels.matching(wrapper.copies)[sample.spans["label"]])
     most = Intervals.union(_running(sample, early), copies.within(early.when))
     return [Change(host_cut=Intervals.of(exposed.start, surely_ns)), Change(host_cut=most)]

@@ -32,11 +32,13 @@ class _Crowd(NamedTuple):
     threads: int  # of each
     demand: Demand
     taken: float  # of its time, in which a thread waits for a core or is throttled
+    others: float  # how many of those cores other jobs use, if that matters
 
     @property
     def fitting(self) -> int:
         """How many threads each should have."""
-        return max(int(self.demand.usable / self.ranks), 1)
+        free = min(self.demand.usable, round(self.demand.cores - self.others))
+        return max(int(free / self.ranks), 1)
 
 
 @rule
@@ -62,7 +64,9 @@ def _measure(model: Model, steps: StepSet) -> _Crowd | None:
         return None
     shares = machine.shares_taken(loop, steps.when)
     taken = min(max(shares[machine.QUEUED], shares[machine.THROTTLED]), 1)
-    return _Crowd(steps, len(ranks_beside(loop, steps.when)), threads, demand, taken)
+    others = machine.cores_used(loop, steps.when)[1]
+    others *= others >= MachineLimits.OTHERS_CORES and demand.cores - others < demand.usable
+    return _Crowd(steps, len(ranks_beside(loop, steps.when)), threads, demand, taken, others)
 
 
 def _saving(model: Model, crowd: _Crowd) -> Saving:
@@ -101,9 +105,7 @@ def _finding(model: Model, crowd: _Crowd, saving: Saving) -> Finding:
     else:
         text += f", on {counted(demand.cores, 'core')}."
     evidence = [f"A thread waited for a core, or was throttled, for {crowd.taken:.0%} of the time."]
-    others = machine.cores_used(loop, crowd.steps.when)[1]
-    is_shared = others >= MachineLimits.OTHERS_CORES and demand.usable == demand.cores
-    if is_shared:
+    if others := crowd.others:
         evidence.append(f"Other processes used {others:.1f} of those cores, which adds to it.")
     advice = f"Set OMP_NUM_THREADS={fitting}, or call torch.set_num_threads({fitting})."
     if location := line_of(model.whole, THREADS, loop.client):
@@ -120,5 +122,5 @@ def _finding(model: Model, crowd: _Crowd, saving: Saving) -> Finding:
         advice=advice,
         saving=saving,
         figures={"threads": crowd.ranks * crowd.threads, "cores": demand.usable},
-        replaces=(SLOW_KERNEL,) if is_shared else (SLOW_KERNEL, Activity.MACHINE),
+        replaces=(SLOW_KERNEL,) if others else (SLOW_KERNEL, Activity.MACHINE),
     )

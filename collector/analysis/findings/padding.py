@@ -86,7 +86,7 @@ def _powers(calls: Calls, batches: _Batches) -> np.ndarray:
     """For each call, with which power of the batch's width its work grows: 0, 1 or 2."""
     sizes = set(zip(map(int, batches.sequences), map(int, batches.width), strict=True))
     if len({width for _, width in sizes}) > 1:  # the sampled steps have widths of their own
-        lookups = (calls.at(row) for row in np.flatnonzero(calls.is_in(Family.LOOKUP)))
+        lookups = (calls.at(int(row)) for row in np.flatnonzero(calls.is_in(Family.LOOKUP)))
         ids = (each.inputs[-1].shape for each in lookups if each.inputs)
         sizes |= {(n[0], n[1]) for n in ids if len(n) == 2 and n[0] in batches.sequences}
     # Labels are shifted by one, and so are the inputs of some jobs.
@@ -113,14 +113,16 @@ def _changes(timeline: Timeline, *, is_sorted: bool) -> tuple[Change, ...]:
     calls = timeline.calls
     if (batches := _counted(calls.steps)) is None:
         return ()
-    lengths = batches.longest
+    widths = [batches.longest] * 2
     if is_sorted:
-        lengths = np.minimum(lengths, Limit.SORTED_RATIO * batches.mean_length)
+        widths = [Limit.SORTED_RATIO * batches.mean_length, batches.mean_length]
     powers = _powers(calls, batches)
-    left = np.array([batches.left(lengths, each) for each in range(3)])[powers]
-    least_ns = left * calls["time_ns"]
+    most_ns, least_ns = (
+        np.array([batches.left(width, each) for each in range(3)])[powers] * calls["time_ns"]
+        for width in widths
+    )
     # Smaller calls are less efficient: weights are read as before, and a launch costs as much.
-    most_ns = least_ns + Limit.STAYS * (calls["time_ns"] - least_ns)
+    most_ns += Limit.STAYS * (calls["time_ns"] - most_ns)
     return changed(calls, powers > 0, most_ns, least_ns)
 
 

@@ -122,6 +122,7 @@ class SlowdownLimits:
     LEAST_STEPS = 15
     RATIO, UNEXPLAINED_RATIO = 1.3, 2.5  # a machine's speed drifts by less
     HOOKS_RATIO = 2  # by which the parameters' hooks must have slowed more than the rest
+    HOOKS_SHARE = 0.1  # of what the backward pass has gained, that they must take themselves
     LEAST_A_STEP_NS = 2 * MS
 
 
@@ -162,7 +163,7 @@ class SettingLimits:
 
     SAVING = 0.05
     WIDEST = 0.29  # of the range of a saving, which is then 30 points at most as it is printed
-    OWN_COST = 0.15  # of anomaly mode's recorded time, that may be the recording's
+    UNTIMED = 0.4  # of anomaly mode's recorded time, that it may take besides
     LEAST_KERNELS, LONG_KERNEL_NS, CLOCK_ERROR_NS = 10, 50_000, 2000
     AWAITED_SHARE = 0.9  # of the kernels' time, for launches to be called blocking
 
@@ -173,13 +174,14 @@ class ThreadLimits:
     RATIO = 1.5  # of the threads to the cores
     FULL = 0.6  # of the cores, that they must use where no operator shows what they cost
     GRAIN = 1 << 15  # elements, from which torch splits a call among its threads
-    OF_BOUND = (0.2, 0.6)  # that calls reach with a core for each thread
+    OF_BOUND = (0.25, 0.7)  # that calls reach with a core for each thread
 
 
 class LoaderLimits:
     """When more workers cannot help."""
 
     FULL = 0.9  # of the cores, that workers use or wait for
+    BUSY = 0.6  # the same, where there is a worker for each core
     SPARE = 0.2  # of a core, by which its counters may be off
     ALONE = 1.5  # busy workers during the waits, up to which one works alone
     RARE_RATIO = 3  # of a wait, to the time in which each worker usually makes a batch
@@ -207,7 +209,7 @@ class PaddingLimits:
     LEAST_BATCHES = 3
     TO_THE_LONGEST = 0.85  # that are left by padding to the longest, for that to be advised
     REAL_SHARE = 0.5  # that are no padding, below which batches of like length are advised
-    SORTED_RATIO = 1.1  # of such a batch's width to its mean length
+    SORTED_RATIO = 1.1  # of such a batch's width to its mean length, at the most
     STAYS = 0.2  # of the time for the tokens that go, at the most
 
 

@@ -140,7 +140,7 @@ def _note(setting: str) -> None:
     while stack_frame is not None and _is_foreign(stack_frame.f_code.co_filename):
         stack_frame = stack_frame.f_back
     if chosen := stack_frame or first:
-        _places[setting] = chosen.f_code.co_filename, chosen.f_lineno, chosen.f_code.co_qualname
+        _places[setting] = chosen.f_code.co_filename, chosen.f_lineno, chosen.f_code.co_name
 
 
 def _is_foreign(file: str) -> bool:

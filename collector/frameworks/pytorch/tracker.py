@@ -261,7 +261,7 @@ class Tracker:
         self._compiles.after_compiling()
 
     def check_recompile_limit(self, exits: Exits) -> None:
-        exits.append(lambda: exits.result and exits.result[0] and self._compiles.reach_limit())
+        exits.append(lambda: self._compiles.reach_limit() if (exits.result or [0])[0] else None)
 
     def _range(self, exits: Exits, name: str) -> None:
         instrument = self.instrument

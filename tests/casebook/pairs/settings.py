@@ -63,7 +63,7 @@ def workers_on_one_core(is_fixed):
         os.sched_setaffinity(0, CORES if is_fixed else {min(CORES)})  # cause
 
     model = nn.Linear(64, 1)
-    batches = iter(DataLoader(_Sorted(), 4, num_workers=2, worker_init_fn=pin, prefetch_factor=1))
+    batches = iter(DataLoader(_Sorted(), 4, num_workers=2, worker_init_fn=pin))
     # Two workers hand their batches over together, so a step takes one of each.
     return training(model, lambda: model(torch.cat([next(batches), next(batches)])).mean())
 
@@ -73,7 +73,7 @@ def _count(size):
 
 
 def one_long_task(is_fixed):
-    sizes = [1_000_000] * (24 if is_fixed else 4) + [20_000_000] * (not is_fixed)
+    sizes = [1_000_000] * (36 if is_fixed else 6) + [30_000_000] * (not is_fixed)
 
     def step():
         with multiprocessing.get_context("fork").Pool(2) as pool:

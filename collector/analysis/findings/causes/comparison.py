@@ -70,7 +70,7 @@ def compare(slow: StepSet, usual: StepSet, excess_ns: float, *left_out: Activity
         if differs.spot.activity == Activity.PYTHON:
             return describe(loop, differs.spot, slow.when)
         return other_work(differs, _batches(slow, usual))
-    if hooks := piled_up_hooks(slow, work, usual_work, MOST / 2 * excess_ns):
+    if hooks := piled_up_hooks((slow, usual), (work, usual_work), MOST * excess_ns):
         return hooks
     if taken >= MachineLimits.OVER_WORK:
         return blamed(pressure, count)

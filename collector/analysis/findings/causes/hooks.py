@@ -16,19 +16,32 @@ _RUNS_HOOKS = "autograd::engine::evaluate_function: torch::autograd::AccumulateG
 _IN_PLACE = r"^c10d::(broadcast|allreduce)_$"
 
 
-def piled_up_hooks(slow: StepSet, work: Work, usual: Work, least_ns: float) -> Cause | None:
-    """If their time has grown by `least_ns` a step, and far more than any other."""
-    (own_ns, rest_ns), (usual_ns, usual_rest_ns) = map(_in_hooks_and_elsewhere, (work, usual))
-    ratio = SlowdownLimits.HOOKS_RATIO * max(rest_ns / max(usual_rest_ns, 1), 1)
-    if own_ns - usual_ns < least_ns or own_ns < ratio * usual_ns:
+def piled_up_hooks(
+    steps: tuple[StepSet, StepSet], works: tuple[Work, Work], least_ns: float
+) -> Cause | None:
+    """For some slow steps and the usual ones, if the backward pass has gained `least_ns` a step.
+
+    What hooks leave to be done, such as warnings, comes at the end of the pass and has no span.
+    """
+    (slow, _), (work, _) = steps, works
+    if any(Activity.BACKWARD not in each.loop.phases for each in steps):
         return None
-    text = f"Hooks pile up on the parameters: AccumulateGrad takes {duration(own_ns)} to run them, "
-    text += f"against {duration(usual_ns)}."
+    pass_ns, usual_pass_ns = (n.loop.phases[Activity.BACKWARD][n.rows].mean() for n in steps)
+    (own_ns, rest_ns), (usual_ns, usual_rest_ns) = map(_in_hooks_and_elsewhere, works)
+    ratio = SlowdownLimits.HOOKS_RATIO * max(rest_ns / max(usual_rest_ns, 1), 1)
+    gained_ns = pass_ns - usual_pass_ns
+    if gained_ns < least_ns or own_ns < max(
+        ratio * usual_ns, SlowdownLimits.HOOKS_SHARE * gained_ns
+    ):
+        return None
+    text = f"Hooks pile up on the parameters: the backward pass takes {duration(pass_ns)} against "
+    text += f"{duration(usual_pass_ns)}, and AccumulateGrad's hooks {duration(own_ns)} against "
+    text += f"{duration(usual_ns)}."
     advice = "Call register_hook once and not in each step, or remove the handle that it returns."
     parameters = sum(calls.count for each, calls in work.items() if each.name == _RUNS_HOOKS)
     if location := _collective_on_parameters(slow, parameters):
         text += f" {placed('torch adds one for each collective on a parameter, as', location)}"
-        advice = f"Run that under torch.no_grad(). Else: c{advice[1:]}"
+        advice = "Run that under torch.no_grad(). Look for a register_hook in each step too."
     return Cause(Hotspot(Activity.EXTRA_WORK, location), text, advice)
 
 

@@ -66,7 +66,9 @@ def advice_for_workers(loop: Loop, when: Intervals, loading_ns: int) -> tuple[st
             (f"A few batches take up to {duration(longest_ns)}, while the other workers idle.",),
         )
     demand = demand_of_workers(loop, when)
-    if demand and demand.wanted >= Limit.FULL * demand.usable:
+    count = workers_at(loop, int(when.middles[len(when.start) // 2])) if when.total else 0
+    full = Limit.BUSY if demand and count >= demand.usable else Limit.FULL
+    if demand and demand.wanted >= full * demand.usable:
         return _without_a_free_core("The workers", demand.usable)
     return f"Add workers, or {_KEEP}." + _SHARD * reads_an_iterable(loop), ()
 
