@@ -62,6 +62,8 @@ def _measure(model: Model, steps: StepSet) -> _Crowd | None:
         threads = int(model.whole.once(settings)[THREADS])
     if threads < 2 or (demand := demand_of_loops(loop, steps.when)) is None:
         return None
+    if demand.used > Limit.RATIO * demand.cores:  # a run that lacks their numbers, on other cores
+        return None
     shares = machine.shares_taken(loop, steps.when)
     taken = min(max(shares[machine.QUEUED], shares[machine.THROTTLED]), 1)
     others = machine.cores_used(loop, steps.when)[1]

@@ -2,18 +2,23 @@
 
 import attrs
 import numpy as np
+import pyarrow as pa
 
 from collector.analysis.model.loop import Loop
 from collector.analysis.reading.columns import Columns, numbers, pick
 from collector.analysis.reading.dataset import Dataset
 from collector.intervals import Intervals
+from collector.store.arrow_schemas import SCHEMAS
 
 # The ways in which time is taken from a process. What is throttled also waits for a core.
 TAKEN = THROTTLED, STOPPED, QUEUED, STOLEN = "throttled_ns", "stopped_ns", "queued_ns", "stolen_ns"
 
 
 def _rows(dataset: Dataset) -> Columns:
-    table = dataset.table("machine")
+    """A column that an earlier release did not record is all 0."""
+    table = pa.concat_tables(
+        [dataset.table("machine"), SCHEMAS["machine"].empty_table()], promote_options="permissive"
+    )
     return {name: numbers(table[name], 0) for name in table.column_names}
 
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import collector
 from tests.analysis.made_up import MS, answer_of, written
 
 FETCH = "enumerate(DataLoader)#next"
@@ -193,6 +194,11 @@ def test_more_threads_than_cores_take_the_place_of_the_machine(ranks, text, fitt
 )
 def test_threads_are_not_blamed_where_fewer_would_not_help(ranks):
     assert "threads" not in causes(findings(*ranks))
+
+
+def test_a_run_from_before_the_cores_numbers_were_recorded_is_judged(data):
+    answer = answer_of(collector.open_run(data / "h200" / "gpt")).answer
+    assert [each for each in answer.findings if each.kind in ("setting", "padding")] == []
 
 
 def loading(*workers, wait=lambda _: 45, fetcher="_MapDatasetFetcher"):
