@@ -106,6 +106,7 @@ WAITS_FOR_THE_DEVICE = ("synchronize",)  # which has no span while no kernels ar
 # It waits for autograd's thread, or for the pass's collectives. The second is our own stand-in.
 RUNS_BACKWARD = ("_engine_run_backward", "_run_backward_directly")
 WAITS_FOR_A_CLIENT = ("accept",)
+FETCHES_FROM_AN_ITERABLE = "_IterableDatasetFetcher.fetch"
 NOTEBOOK_KERNEL = "/ipykernel/kernelapp.py"  # the end of a file's path
 _RUNS_A_CELL = "/IPython/core/interactiveshell.py"
 
