@@ -52,6 +52,7 @@ DATA_WORKER = "data worker"
 WORKER_POOL = "multiprocessing"
 BY_FUNCTION = "by function"
 DEVICE_NAME = "device"  # a key of SETTINGS
+FOREACH, FUSED = "optimizer foreach", "optimizer fused"  # two more
 # The settings of SET_AT. All but the last are keys of SETTINGS too.
 ANOMALY_MODE, CUDNN_BENCHMARK = "anomaly detection", "cudnn.benchmark"
 THREADS, AFFINITY = "threads", "affinity"

@@ -20,8 +20,10 @@ from collector.analysis.model.hardware.inputs import Inputs
 from collector.analysis.model.model import Model
 from collector.analysis.model.roofline.calls import Calls
 from collector.analysis.model.roofline.traffic import ARITHMETIC, Family
+from collector.analysis.reading.settings import settings
 from collector.intervals import Mask
 from collector.vocabulary.frameworks import Call
+from collector.vocabulary.names import FOREACH
 
 _HAVE_FUSED = ("Adam", "AdamW", "SGD")
 # A fused update takes so many times as long as the slowest pass, at the most and at the least.
@@ -71,6 +73,8 @@ def _many_passes(calls: Calls, rows: Mask) -> Flaw | None:
     if name not in _HAVE_FUSED:
         advice = "Compile its step: torch.compile(optimizer.step)."
         advice += " Or pass foreach=True, if it has that." * (calls.is_on_a_device and is_a_loop)
+    is_asked_for = calls.steps.loop.dataset.once(settings).get(FOREACH) == "False"
+    advice += " Take foreach=False out." * is_asked_for
     what = "loops over its tensors" if is_a_loop else "passes over all parameters many times"
     host = (0.35, 0.1) if is_a_loop else (1, 0.5)
     return Flaw(
@@ -82,6 +86,7 @@ def _many_passes(calls: Calls, rows: Mask) -> Flaw | None:
         advice=advice,
         location=hottest(calls, rows),
         evidence=(f"An update runs {count:,.0f} element-wise operators.",),
+        is_a_default=not is_asked_for,
     )
 
 

@@ -18,6 +18,8 @@ from collector.vocabulary.names import (
     CPU_SPEEDS,
     CUDNN_BENCHMARK,
     DEVICE_NAME,
+    FOREACH,
+    FUSED,
     SETTINGS,
     THREADS,
 )
@@ -51,12 +53,21 @@ class Settings:
     def __init__(self, instrument: Instrument) -> None:
         self._instrument = instrument
         self.is_told = False
+        self._of_optimizers: dict[str, object] = {}
+
+    def add_optimizer(self, optimizer: object) -> None:
+        """Keeps how it was told to update, where the job has chosen that."""
+        options = vars(optimizer).get("defaults", {})
+        for option, name in (("foreach", FOREACH), ("fused", FUSED)):
+            if isinstance(options.get(option), bool):
+                self._of_optimizers[name] = options[option]
 
     def tell(self) -> None:
         """On one of the job's threads: torch sets up any other that asks for its thread count."""
         if not self.is_told and not self._instrument.process.is_helper:
             self.is_told = True
-            found = {name: str(value)[:MAX_CHARS] for name, value in _read().items()}
+            told = _read() | self._of_optimizers
+            found = {name: str(value)[:MAX_CHARS] for name, value in told.items()}
             self._instrument.add_fact(SETTINGS, json.dumps(found))
             with ignoring(OSError, ValueError):  # `collector run` has not measured them here
                 self._instrument.add_fact(CPU_SPEEDS, processor().speeds_file.read_text())

@@ -143,6 +143,7 @@ class Tracker:
 
     def add_optimizer(self, optimizer: object) -> None:
         self.steps.add_optimizer(optimizer)
+        self._settings.add_optimizer(optimizer)
         self.checker.models.has_optimizer = True
         self._switch_modules()
 
