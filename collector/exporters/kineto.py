@@ -13,6 +13,8 @@ from collector.analysis.reading.dataset import Dataset
 from collector.exporters.event_text import microseconds
 from collector.exporters.ranks import ranks_with_spans, reserved_memory, sampling_notes
 from collector.exporters.vendor_timeline import Span, Style, VendorTimeline
+from collector.formats.kineto import LAUNCH_KEYS
+from collector.formats.launch_config import LaunchConfig
 from collector.vocabulary.kinds import NONE
 from collector.vocabulary.labels import Meaning
 
@@ -74,7 +76,8 @@ class _KinetoTimeline(VendorTimeline):
             return Style(self.device_process, "gpu_user_annotation", label.name)
         category, known, prefix = _TASKS[label.kind]
         name = label.name if known.match(label.name) else prefix + label.name
-        return Style(self.device_process, category, name)
+        config = zip(LAUNCH_KEYS, LaunchConfig.parse(label.details), strict=True)
+        return Style(self.device_process, category, name, {key: n for key, n in config if n})
 
     def arguments(self, span: Span, label: Meaning) -> str:
         correlation = f'"correlation":{span.correlation},'

@@ -45,6 +45,7 @@ _OTHERS_NOT_WORK = re.compile(r"\w+_(user_annotation|sync|overhead)")  # as othe
 _HOST_CATEGORIES = ("cpu_op", "operator", "python_function", "user_annotation")
 
 MEMORY_EVENT = "[memory]"
+LAUNCH_KEYS = ("grid", "block", "registers per thread")  # for the fields of a `LaunchConfig`
 STEP = re.compile(r"ProfilerStep#([0-9]{1,18})")
 _TORCH_RANGE = re.compile(r"Optimizer\.\w+#|enumerate\(DataLoader|DistributedDataParallel\.forward")
 _MODULE = re.compile(r"nn\.Module: (.+)", re.DOTALL)
@@ -58,6 +59,8 @@ class Arguments(msgspec.Struct, gc=False):
     stream: Any = None
     correlation: Any = None
     grid: Any = None
+    block: Any = None
+    registers: Any = msgspec.field(default=None, name=LAUNCH_KEYS[2])
     collective: Any = msgspec.field(default=None, name="Collective name")
     external: Any = msgspec.field(default=None, name="External id")
     old_external: Any = msgspec.field(default=None, name="external id")

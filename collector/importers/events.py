@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collector.formats import annotations
+from collector.formats.launch_config import LaunchConfig
 from collector.importers.infer import launches, nesting
 from collector.importers.trace import Columns, Numbering, Trace
 from collector.ordering import order_by
@@ -130,8 +131,13 @@ def assemble(
     launched = launches.launch_times(trace, np.where(links_count_up, link, NONE), on_device)
     spans["step"] = nesting.step_at(launched, start, end, numbers[steps])
     spans["step"][steps] = numbers[steps]
-    launches.name_origins(trace, on_device & trace.where(lambda label: not label.details))
+    launches.name_origins(trace, on_device & ~trace.where(_is_described))
     return rows
+
+
+def _is_described(task: Meaning) -> bool:
+    """Whether its vendor has given it a type and shapes of its own."""
+    return bool(task.details) and not any(LaunchConfig.parse(task.details))
 
 
 def _make_steps(trace: Trace, numbers: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from collector.formats import annotations, kineto, nsight_diagnostics
+from collector.formats.launch_config import MAX_CONFIGS, LaunchConfigs
 from collector.importers.binary.database import Database, open_database
 from collector.importers.events import STILL_OPEN, Events, Role, annotation
 from collector.importers.registry import Importer, Sample, Source, importer
@@ -36,6 +37,8 @@ _RANGE_TYPES = (59, 60, 70, 71)  # the others are marks and names
 _DIRECTIONS = dict(
     enumerate(["HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP"], 1)
 ) | {11: "HtoD (unified)", 12: "DtoH (unified)", 13: "DtoD (unified)"}
+_MEMORIES = dict(enumerate(["Pageable", "Pinned", "Device", "Array", "Managed"]))
+_CONFIG = (*(part + axis for part in ("grid", "block") for axis in "XYZ"), "registersPerThread")
 _MOST_WARNINGS = 5  # of one process
 _ID_BITS = 24  # a global id holds a machine, a process and a thread
 
@@ -107,19 +110,28 @@ class _Export:
 
     def _add_tasks(self, database: Database, table: str) -> None:
         columns = ("start", "end", "globalPid", "deviceId", "streamId", "correlationId")
-        for start, end, owner, device, stream, link, which, x, y, z in database.rows(
-            table, *columns, _TASKS[table], "gridX", "gridY", "gridZ"
+        configs = LaunchConfigs()
+
+        @functools.lru_cache(MAX_CONFIGS)
+        def described(which: int, *more: int) -> str:
+            if table != _COPIES:
+                return configs.details(which, more[:3], more[3:6], more[6])
+            ends = [_MEMORIES.get(each) for each in more[7:]]
+            return f"({ends[0]} -> {ends[1]})" if all(ends) else ""
+
+        for start, end, owner, device, stream, link, which, *more in database.rows(
+            table, *columns, _TASKS[table], *_CONFIG, "srcKind", "dstKind"
         ):
             process, device = owner >> _ID_BITS, max(device, 0)
             self.devices.setdefault(process, device)
             self.processes[process].add(
-                (table, which, device),
+                (table, (which, described(which, *more)), device),
                 start,
                 end,
                 stream=stream,
                 link=link,
                 task=link,
-                blocks=x * y * z,
+                blocks=more[0] * more[1] * more[2],
             )
 
     def _add_calls(self, database: Database, table: str) -> None:
@@ -152,15 +164,16 @@ class _Export:
         table, which, device = key
         if table == _RANGES:
             return annotation(which)
+        which, description = which if table in _TASKS else (which, "")
         name = self._strings.get(which, f"<name {which}>")
         task = functools.partial(Role, device=device)
         if table == _KERNELS:
-            return task(kineto.task_meaning("kernel", name))
+            return task(kineto.task_meaning("kernel", name)._replace(details=description))
         if table == _GRAPHS:
             return task(kineto.task_meaning("kernel", f"CUDA graph {which}"))
         if table == _COPIES:
-            direction = _DIRECTIONS.get(which, "")
-            return task(kineto.task_meaning("memcpy", f"Memcpy {direction}".strip()))
+            words = filter(None, ["Memcpy", _DIRECTIONS.get(which), description])
+            return task(kineto.task_meaning("memcpy", " ".join(words)))
         if table == _MEMSETS:
             return task(kineto.task_meaning("memset", "Memset"))
         if table == _OVERHEAD and name != FULL_QUEUE:

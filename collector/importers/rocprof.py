@@ -1,6 +1,7 @@
 """The importer for the JSON of AMD's rocprofv3."""
 
 import collections
+import functools
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ import msgspec
 from msgspec import Struct, field
 
 from collector.formats import annotations, kineto
+from collector.formats.launch_config import MAX_CONFIGS, LaunchConfig
 from collector.importers.events import Events, Role, annotation, unread
 from collector.importers.registry import Importer, Sample, Source, importer
 from collector.importers.text.json_events import SKIPPED
@@ -55,12 +57,12 @@ class _Dispatch(Struct, gc=False):
     workgroup_size: _Size = _Size()
     grid_size: _Size = _Size()
 
-    @property
-    def blocks(self) -> int:
-        sizes = zip(
-            *map(msgspec.structs.astuple, (self.grid_size, self.workgroup_size)), strict=True
-        )
-        return math.prod(-(-threads // max(group, 1)) for threads, group in sizes)
+
+@functools.lru_cache(MAX_CONFIGS)
+def _grid_and_block(threads: _Size, workgroup: _Size) -> tuple[tuple[int, ...], ...]:
+    """As CUDA has them, whose grid counts blocks and not threads."""
+    sizes, block = map(msgspec.structs.astuple, (threads, workgroup))
+    return tuple(-(-size // max(n, 1)) for size, n in zip(sizes, block, strict=True)), block
 
 
 class _Record(Struct, gc=False):
@@ -89,11 +91,13 @@ class _Agent(Struct):
 
 
 class _Symbol(Struct):
-    """A kernel's name."""
+    """A kernel's name, and the vector registers that each of its threads takes."""
 
     kernel_id: int = NONE
     kernel_name: str = ""
     formatted_kernel_name: str = ""
+    arch_vgpr_count: int = 0
+    accum_vgpr_count: int = 0
 
 
 class _Kind(Struct):
@@ -142,7 +146,8 @@ class _Process:
         self.events = Events()
         self._defects: collections.Counter[str] = collections.Counter()
         self._gpus: dict[int, _Agent] = {}
-        self._kernels: dict[int, str] = {}
+        self._kernels: dict[int, _Symbol] = {}
+        self._configs: set[object] = set()
         self._kinds: list[_Kind] = []
         self._messages: dict[int, str] = {}
 
@@ -152,9 +157,7 @@ class _Process:
                 agents = self._decoded(items, _Agent)
                 self._gpus |= {each.id.handle: each for each in agents if each.type == _GPU}
             case ("kernel_symbols",):
-                for symbol in self._decoded(items, _Symbol):
-                    name = symbol.formatted_kernel_name or symbol.kernel_name
-                    self._kernels[symbol.kernel_id] = name
+                self._kernels |= {each.kernel_id: each for each in self._decoded(items, _Symbol)}
             case ("strings", "buffer_records"):
                 self._kinds += self._decoded(items, _Kind)
             case ("strings", "marker_api"):
@@ -168,8 +171,14 @@ class _Process:
     def _add_record(self, group: str, record: _Record) -> None:
         link, dispatch = record.correlation_id.internal, record.dispatch_info
         own: object = None
+        blocks = NONE
         if group == _KERNELS:
-            own = dispatch.kernel_id, dispatch.agent_id.handle
+            sizes = _grid_and_block(dispatch.grid_size, dispatch.workgroup_size)
+            blocks, config = math.prod(sizes[0]), (dispatch.kernel_id, sizes)
+            if len(self._configs) < MAX_CONFIGS:
+                self._configs.add(config)
+            sizes = sizes if config in self._configs else ((), ())
+            own = dispatch.kernel_id, dispatch.agent_id.handle, sizes
         elif group == _COPIES:
             own = record.dst_agent_id.handle, record.src_agent_id.handle
         elif group == _MARKERS:
@@ -184,7 +193,7 @@ class _Process:
             stream=stream if stream > 0 else dispatch.queue_id.handle,
             link=link,
             task=link,
-            blocks=dispatch.blocks if group == _KERNELS else NONE,
+            blocks=blocks,
         )
 
     def _decoded(self, items: bytes, cls: type[T]) -> list[T]:
@@ -211,8 +220,11 @@ class _Process:
     def _role_of(self, key: tuple[str, int, int, Any]) -> Role | None:
         group, kind, operation, own = key
         if group == _KERNELS:
-            name = self._kernels.get(own[0], f"<kernel {own[0]}>")
-            return Role(kineto.task_meaning("kernel", name), self._device_among(own[1:]))
+            kernel, agent, (grid, block) = own
+            symbol = self._kernels.get(kernel) or _Symbol(kernel_name=f"<kernel {kernel}>")
+            task = kineto.task_meaning("kernel", symbol.formatted_kernel_name or symbol.kernel_name)
+            config = LaunchConfig.of(grid, block, symbol.arch_vgpr_count + symbol.accum_vgpr_count)
+            return Role(task._replace(details=config.details), self._device_among((agent,)))
         names = self._kinds[kind].operations if 0 <= kind < len(self._kinds) else []
         name = names[operation] if 0 <= operation < len(names) else f"<{group} {operation}>"
         if group == _COPIES:

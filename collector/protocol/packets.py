@@ -138,11 +138,13 @@ class Labels(Packet):
     """Labels that the client has not sent on this connection before.
 
     Each of `tasks` is a new id, the label with a task's name, and that of its operator or NONE.
-    The service makes labels of those before any node sees them.
+    The service makes labels of those before any node sees them. Each of `configs` is such an id,
+    and then a kernel's grid, its block and its registers.
     """
 
     labels: tuple[Label, ...]
     tasks: tuple[tuple[Annotated[int, Meta(ge=0, le=MAX_LABEL_ID)], int, int], ...] = ()
+    configs: tuple[tuple[int, int, int, int, int, int, int, int], ...] = ()
 
 
 @attrs.frozen(kw_only=True, eq=False)

@@ -24,6 +24,8 @@ class Call(enum.StrEnum):
     INFEED = enum.auto()  # a device waits for its input, or for room for its output
     ASYNC_COPY = enum.auto()  # a device waits for a copy that its compiler has started earlier
     FULL_QUEUE = enum.auto()  # a launch waits for room in the device's queue
+    DEVICE_MALLOC = enum.auto()  # an allocator asks the driver for a device's memory
+    DEVICE_FREE = enum.auto()  # it gives some back, for which the device must be idle
     RESULT_WAIT = enum.auto()  # it waits for the device, if the job uses one
     PYTHON_WAIT = enum.auto()  # a Python call that only waits, in a trace
     HOST_COLLECTIVE = enum.auto()  # one that runs on the host, whatever device there is
@@ -92,6 +94,8 @@ SPANS: tuple[tuple[Meaning, str, str], ...] = (
     (Call.INFEED, "XLA", r"^memcpy:(%?(in|out)feed|.* (in|out)feed\()"),
     (Call.ASYNC_COPY, "XLA", r"^memcpy:(%?[a-z-]+-done|.* [a-z-]+-done\()"),
     (Call.FULL_QUEUE, "CUDA", _whole(names.FULL_QUEUE)),
+    (Call.DEVICE_MALLOC, "CUDA, ROCm", r"^api:(cu|cuda|hip)(Malloc|Mem(Create|Map|SetAccess))$"),
+    (Call.DEVICE_FREE, "CUDA, ROCm", r"^api:(cu|cuda|hip)(Free|Mem(Unmap|Release))$"),
     (Call.RESULT_WAIT, "torch", _whole("aten::_local_scalar_dense", "aten::nonzero")),
     (Call.RESULT_WAIT, "JAX", _JAX_WAITS),
     (Call.PYTHON_WAIT, "torch", _start("<built-in (function sleep>|method (acquire|poll) of )")),
@@ -102,6 +106,7 @@ SPANS: tuple[tuple[Meaning, str, str], ...] = (
 
 # Python functions, by what a thread does while it is in one.
 WAITS_FOR_THE_DEVICE = ("synchronize",)  # which has no span while no kernels are traced
+EMPTIES_THE_CACHE = ("empty_cache",)  # of a device's allocator
 # It waits for autograd's thread, or for the pass's collectives. The second is our own stand-in.
 RUNS_BACKWARD = ("_engine_run_backward", "_run_backward_directly")
 WAITS_FOR_A_CLIENT = ("accept",)

@@ -42,6 +42,8 @@ STARTED_BY = "started by"  # WORKER_POOL
 FIRST_STEPS, SCHEDULED, AFTER_UNUSUAL = "first steps", "scheduled", "after an unusual step"
 BY_TIME, FOR_KERNELS, ASKED_FOR = "by time", "for kernels", "asked for"
 
+ALLOCATOR_RETRIES = "allocator retries"  # in `samples`: num_alloc_retries, whenever it has grown
+
 KINETO, CUPTI = "kineto", "cupti"  # the tracers of the table `traced`
 
 CPU_SPEEDS_VARIABLE = "COLLECTOR_CPU_SPEEDS"  # by which `collector run` hands them to its job

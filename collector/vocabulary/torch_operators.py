@@ -15,6 +15,11 @@ OVERWRITING = re.compile(
     r"aten::(_foreach_)?(copy|fill|zero|normal|uniform|random|bernoulli|exponential)_$"
 )
 
+# They make a tensor from nothing but sizes and numbers, on whichever device they are told to.
+FACTORY = re.compile(r"aten::(arange|l(in|og)space|eye|zeros|ones|full|rand(n|int|perm)?)$")
+FROM_PYTHON = "aten::lift_fresh"  # its input is a new tensor of a list's or an array's values
+FILLS_A_PART = ("aten::copy_", "aten::index_put_", "aten::fill_")  # as `x[...] = y` does
+
 # What torch records as it hands an operator to a dispatch mode or a tensor subclass.
 MODE_PLUMBING, SUBCLASS_PLUMBING = DISPATCH_PLUMBING = ("PythonDispatchMode", "PythonSubclass")
 

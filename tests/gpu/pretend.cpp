@@ -86,6 +86,7 @@ class Session : public libkineto::IActivityProfilerSession {
         for (const Launch& launch : machine.traced) {
             const auto* linked = launch.operator_id ? find(launch.operator_id) : nullptr;
             const char* call = launch.api == Api::kLaunch ? "cudaLaunchKernel" : "cudaGraphLaunch";
+            if (launch.api == Api::kFree) call = "cudaFree";
             add(logger, ActivityType::CUDA_RUNTIME, call, getpid(), launch.thread, launch.id,
                 linked, launch.called_ns, launch.returned_ns);
             if (!launch.is_lost && launch.end_ns <= stopped_ns_) {
@@ -126,6 +127,11 @@ class Session : public libkineto::IActivityProfilerSession {
         activity.linked = linked;
         activity.startTime = start_ns;
         activity.endTime = end_ns;
+        if (type == ActivityType::CONCURRENT_KERNEL) {
+            activity.addMetadata("registers per thread", 40);
+            activity.addMetadata("grid", "[2, 3, 1]");
+            activity.addMetadata("block", "[128, 1, 1]");
+        }
         logger.handleGenericActivity(activity);
     }
 
@@ -230,6 +236,19 @@ void pretend_wait(int device) {
     const int64_t end_ns = machine.ends[device].empty() ? 0 : machine.ends[device].back();
     lock.unlock();
     sleep_until(end_ns);
+}
+
+// As cudaFree does, it waits for the device, and then takes some time of its own.
+void pretend_free(int device, int64_t length_ns) {
+    const Call call(Api::kFree);
+    std::unique_lock lock(machine.mutex);
+    const int64_t called_ns = now_ns(), end_ns = machine.ends[device].empty() ? 0 : machine.ends[device].back();
+    lock.unlock();
+    sleep_until(std::max(called_ns, end_ns) + length_ns);
+    lock.lock();
+    const int thread = static_cast<int>(syscall(SYS_gettid));
+    if (machine.is_tracing)
+        machine.traced.push_back({device, ++machine.launches, thread, call.api, 0, called_ns, now_ns(), 0, 0, false, true});
 }
 
 // Reports as CUDA's caching allocator does, with torch's own type and its own name for the action.

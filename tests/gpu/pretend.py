@@ -30,10 +30,11 @@ def _built():
 
 queues = ctypes.CDLL(_built())
 queues.pretend_launch.argtypes = queues.pretend_copy.argtypes = [ctypes.c_int, ctypes.c_int64]
+queues.pretend_free.argtypes = queues.pretend_launch.argtypes
 if cupti.headers():
     stand_in = ctypes.CDLL(cupti.stand_in())
     queues.pretend_use_cupti(ctypes.byref(ctypes.c_char.in_dll(stand_in, "stand_in_driver")))
-state = types.SimpleNamespace(error=None, is_sticky=True, graph=None, used={0})
+state = types.SimpleNamespace(error=None, is_sticky=True, graph=None, used={0}, retries=0)
 
 
 class Graph:
@@ -97,6 +98,10 @@ def synchronize(device=0):
     queues.pretend_wait(device)
 
 
+def empty_cache():
+    queues.pretend_free(0, 20_000_000)
+
+
 def _spin(device, length_ns):
     state.used.add(device)
     if state.graph is not None:
@@ -113,12 +118,14 @@ backend = types.ModuleType(NAME)
 vars(backend).update(
     Graph=Graph,
     synchronize=synchronize,
+    empty_cache=empty_cache,
     is_available=lambda: True,
     is_initialized=lambda: True,
     device_count=lambda: 2,
     current_device=lambda: 0,
     memory_reserved=lambda device: 1 << 20 if device in state.used else 0,
     memory_allocated=lambda device: 0,
+    memory_stats=lambda device: {"num_alloc_retries": state.retries},
     manual_seed_all=lambda seed: None,
     _is_in_bad_fork=lambda: False,
 )

@@ -55,17 +55,19 @@ def test_every_task_of_every_thread_has_its_operator_step_and_line():
     copy = next(task for task in found if task["kind"] == "memcpy")
     assert copy["name"] == "Memcpy HtoD (Pageable -> Device)" and found[0]["blocks"] in (6, None)
     assert ancestors(copy, run)[-1] == "cudaMemcpyAsync"
+    assert {task["details"] for task in found} == {test_windows.CONFIG, None}
 
 
-def test_names_are_demangled_and_a_collective_is_known_by_its_own():
+def test_names_are_demangled_a_collective_is_known_by_its_own_and_a_free_has_its_line():
     code = """
         names = [b"_Z4gemmIfEvPT_", b"f", b"ncclDevKernel_AllReduce_Sum_f32_RING_LL"]
-        step()
+        step(); torch.pretend.empty_cache()
         for name in names: device.machine.stand_in.stand_in_burst(1, name)
     """
-    found = {
-        (t["name"], t["kind"], t["op_type"]) for t in tasks(record(code)[1]) if not t["origin"]
-    }
+    _, run = record(code)
+    found = {(t["name"], t["kind"], t["op_type"]) for t in tasks(run) if not t["origin"]}
+    [free] = [span for span in rows(run) if span["name"] == "cudaFree"]
+    assert lines_of(run, [free]) == ["queues.pretend_free(0, 20_000_000)"]
     assert found == {
         ("void gemm<float>(float*)", "kernel", None),
         ("f", "kernel", None),

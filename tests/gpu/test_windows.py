@@ -23,6 +23,7 @@ WITH_GAPS_BETWEEN_STEPS = """
             if number == 8: device.spin(2000); device.wait()
             with collector.step(): step()
 """
+CONFIG = '{"grid": [2, 3, 1], "block": [128, 1, 1], "registers": 40}'
 
 
 def record(code, options="", status=0, **variables):
@@ -46,6 +47,17 @@ def test_a_full_queue_is_a_wait_for_the_device_and_no_operator():
     parts = [n for n in rows(run, "breakdown") if (n["Of"], n["Activity"]) == ("host", "device")]
     waited_ns = 1000 * sum(each["Time(us)"] for each in parts)
     assert waits and waited_ns >= 0.9 * sum(each["duration_ns"] for each in waits)
+
+
+def test_a_window_has_launch_configurations_and_the_allocators_calls_and_retries():
+    code = """
+        device.machine.state.retries = 3
+        for _ in range(3): torch.pretend.empty_cache(); step()
+    """
+    _, run = record(code, "--steps 0-")
+    assert {task["details"] for task in tasks(run)} == {CONFIG}
+    assert {1, 2} <= {span["step"] for span in rows(run) if span["name"] == "cudaFree"}
+    assert [(n["name"], n["value"]) for n in rows(run, "samples")] == [("allocator retries", 3)]
 
 
 def test_reading_a_window_imports_nothing_as_that_would_hold_the_gil():

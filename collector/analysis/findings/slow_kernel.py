@@ -15,6 +15,7 @@ from collector.analysis.findings.thresholds import SlowKernelLimits as Limit
 from collector.analysis.model.hardware.flops import present_tensors
 from collector.analysis.model.model import Model
 from collector.analysis.model.roofline.calls import Calls
+from collector.analysis.model.roofline.kernels import Kernels
 from collector.analysis.model.roofline.traffic import ARITHMETIC, HALF
 from collector.analysis.reading.shape_text import readable
 from collector.intervals import Mask
@@ -68,8 +69,10 @@ def _explained(calls: Calls) -> Mask:
 
 
 def _kernel(calls: Calls, at: int) -> str:
-    tasks = calls.sample.tasks
-    if not (own := np.flatnonzero(calls.task_calls == at)).size:
+    if (kernel := Kernels(calls).longest(np.array([at]))) is None:
         return ""
-    label = int(tasks["label"][own[tasks["duration_ns"][own].argmax()]])
-    return f"Its kernel is {shortened(calls.sample.labels['name'][label].as_py(), 120)}."
+    grid, block, registers = kernel.config
+    parts = [f"a grid of {grid}" * bool(grid), f"blocks of {block} threads" * bool(block)]
+    parts.append(f"{registers} registers a thread" * bool(registers))
+    config = ", ".join(filter(None, parts))
+    return f"Its kernel is {shortened(kernel.name, 120)}." + f" It has {config}." * bool(config)

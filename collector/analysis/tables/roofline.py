@@ -10,6 +10,7 @@ import pyarrow as pa
 from collector.analysis.model.hardware.flops import present_tensors
 from collector.analysis.model.model import Model
 from collector.analysis.model.roofline.calls import Calls, sampled_calls
+from collector.analysis.model.roofline.kernels import Kernel, Kernels
 from collector.analysis.reading.cells import INTEGER, REAL, TEXT, from_rows, microseconds
 from collector.analysis.reading.dataset import Dataset
 from collector.analysis.reading.shape_text import readable
@@ -27,6 +28,7 @@ _FIGURES |= {"Bound": TEXT, "Of Bound(%)": REAL, "Rank": INTEGER}
 @assembler(fed_by=_FED_BY)
 def roofline(dataset: Dataset) -> pa.Table:
     columns = {"Operator": TEXT, "Shapes": TEXT, "Dtype": TEXT, **_FIGURES, "Line": TEXT}
+    columns |= {"Grid": TEXT, "Block": TEXT, "Registers": INTEGER}
     return from_rows(columns, (row for each in _calls(dataset) for row in _operators(each)))
 
 
@@ -58,7 +60,7 @@ def _calls(dataset: Dataset) -> list[Calls]:
 
 
 def _operators(calls: Calls) -> Iterator[tuple[object, ...]]:
-    labels = calls.sample.labels
+    labels, kernels = calls.sample.labels, Kernels(calls)
 
     def key(label: int) -> list[tuple[str, str | None, str]]:
         shapes, dtypes = (labels[each][label].as_py() for each in ("shapes", "dtypes"))
@@ -67,7 +69,9 @@ def _operators(calls: Calls) -> Iterator[tuple[object, ...]]:
     for (name, shapes, _), own in _groups(calls, "label", key):
         slowest = int(own[calls["time_ns"][own].argmax()])
         dtype = calls.dtypes[slowest] or None
-        yield name, shapes, dtype, *_figures(calls, own), calls.location(slowest).where
+        grid, block, registers = (kernels.longest(own) or Kernel("")).config
+        config = grid and str(grid), block and str(block), registers
+        yield name, shapes, dtype, *_figures(calls, own), calls.location(slowest).where, *config
 
 
 def _groups(calls: Calls, column: str, keys: Callable[[int], Iterable[K]]) -> list[tuple[K, Times]]:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collector.formats import kineto, xla
+from collector.formats.launch_config import LaunchConfigs
 from collector.importers.chrome import likeness
 from collector.importers.text import times
 from collector.importers.text.event import Event
@@ -60,6 +61,7 @@ class Key(NamedTuple):
     values: bytes = b""
     collective: str = ""
     has_stream: bool = False
+    launch: str = ""  # the `details` of a kernel
 
 
 class Gatherer:
@@ -74,6 +76,7 @@ class Gatherer:
         self.defects: collections.Counter[str] = collections.Counter()
         self.count = 0  # of spans
         self._blocks: dict[str, list[Columns]] = collections.defaultdict(list)
+        self._configs = LaunchConfigs()
         self.series = Numbering()
         self.flow_ids = Numbering()
         self.file_number = 0  # the ids of arrows start again in each file
@@ -149,6 +152,9 @@ class Gatherer:
             if event.ph not in ("X", "B", "E"):
                 tracks[row] = (event.pid, None, event.cat, bytes(event.id), bytes(event.id2))
         for row, each in zip(rows, tasks, strict=True):
+            if each.grid:
+                launch = self._configs.details(keys[row][1], each.grid, each.block, each.registers)
+                keys[row] = Key(*keys[row])._replace(launch=launch)
             if isinstance(each.collective, str):
                 keys[row] = Key(*keys[row])._replace(collective=each.collective)
         if others := {c for c in {event.cat for event in events} if not kineto.is_own_category(c)}:

@@ -168,6 +168,8 @@ def _meaning(
     if host_pids is not None and key.has_stream and key.pid not in host_pids:
         return kineto.unknown_task_meaning(category, name)
     meaning = kineto.meaning(category, name, key.collective)
+    if meaning is not None and key.launch:
+        return meaning._replace(details=key.launch)
     if meaning is not None and key.dims:
         meaning = meaning._replace(shapes=kineto.shapes(key.dims), dtypes=kineto.dtypes(key.types))
         if key.values:

@@ -192,7 +192,7 @@ class Dispatcher:
         self._labels.add(self._newer.with_known_kinds(outcome.last).labels)
         self._transaction.commit()
         if packet.tasks:
-            await self._new_labels(Labels(labels=tuple(task_labels(packet.tasks, self._labels))))
+            await self._new_labels(Labels(labels=tuple(task_labels(packet, self._labels))))
 
     async def _new_rank(self, rank: int) -> None:
         context = self._context

@@ -9,7 +9,8 @@ from numpy.typing import DTypeLike
 
 from collector.errors import ProtocolError
 from collector.formats import kineto
-from collector.protocol.packets import Column, Label
+from collector.formats.launch_config import LaunchConfig
+from collector.protocol.packets import Column, Label, Labels
 from collector.vocabulary.labels import Meaning
 
 MAX_LABEL_BYTES = 128 << 20
@@ -55,15 +56,16 @@ class GrowingLabelTable(LabelTable):
             self._in_order.append(label)
 
 
-def task_labels(tasks: Iterable[tuple[int, int, int]], known: LabelTable) -> Iterator[Label]:
+def task_labels(packet: Labels, known: LabelTable) -> Iterator[Label]:
     """The labels that the `tasks` of a `Labels` packet stand for. Raises ProtocolError."""
-    for number, named, launcher in tasks:
+    configs = {n[0]: LaunchConfig.of(n[1:4], n[4:7], n[7]).details for n in packet.configs}
+    for number, named, launcher in packet.tasks:
         if named not in known:
             raise ProtocolError("a task's label names another that was not sent before it")
         meaning = _task_meaning(known[named].kind, known[named].name)
         if launcher in known:
             meaning = meaning.launched_by(Meaning.of(known[launcher]))
-        yield Label(id=number, **meaning._asdict())
+        yield Label(id=number, **meaning._replace(details=configs.get(number, ""))._asdict())
 
 
 _task_meaning = functools.lru_cache(maxsize=4096)(kineto.task_meaning)

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-enum class Api { kLaunch, kGraphLaunch, kCopy, kSynchronize };
+enum class Api { kLaunch, kGraphLaunch, kCopy, kSynchronize, kFree };
 
 struct Driver {
     // A call of the runtime, with the driver's inside it.

@@ -16,10 +16,13 @@ using namespace collector::cupti;
     SAME_PLACE(ours, place.stream, theirs, streamId);         \
     SAME_PLACE(ours, correlation, theirs, correlationId);     \
     SAME_PLACE(ours, node, theirs, graphNodeId)
-#define SAME_KERNEL(theirs)                           \
-    SAME_TASK(KernelRecord, theirs);                  \
-    SAME_PLACE(KernelRecord, grid[0], theirs, gridX); \
-    SAME_PLACE(KernelRecord, grid[2], theirs, gridZ); \
+#define SAME_KERNEL(theirs)                                          \
+    SAME_TASK(KernelRecord, theirs);                                 \
+    SAME_PLACE(KernelRecord, grid[0], theirs, gridX);                \
+    SAME_PLACE(KernelRecord, grid[2], theirs, gridZ);                \
+    SAME_PLACE(KernelRecord, block[0], theirs, blockX);              \
+    SAME_PLACE(KernelRecord, block[2], theirs, blockZ);              \
+    SAME_PLACE(KernelRecord, registers, theirs, registersPerThread); \
     SAME_PLACE(KernelRecord, name, theirs, name)
 #define SAME_COPY(ours, theirs)                     \
     SAME_TASK(ours, theirs);                        \

@@ -63,6 +63,8 @@ const Named kCalls[][2] = {
      {CUPTI_DRIVER_TRACE_CBID_cuMemcpyHtoDAsync_v2, "cuMemcpyHtoDAsync_v2", "cuMemcpyHtoDAsync_v2"}},
     {{CUPTI_RUNTIME_TRACE_CBID_cudaDeviceSynchronize_v3020, "cudaDeviceSynchronize_v3020", "cudaDeviceSynchronize"},
      {CUPTI_DRIVER_TRACE_CBID_cuCtxSynchronize, "cuCtxSynchronize", "cuCtxSynchronize"}},
+    {{CUPTI_RUNTIME_TRACE_CBID_cudaFree_v3020, "cudaFree_v3020", "cudaFree"},
+     {CUPTI_DRIVER_TRACE_CBID_cuMemFree_v2, "cuMemFree_v2", "cuMemFree_v2"}},
 };
 constexpr CUpti_CallbackDomain kDomains[] = {CUPTI_CB_DOMAIN_RUNTIME_API, CUPTI_CB_DOMAIN_DRIVER_API};
 
@@ -175,6 +177,7 @@ void task(const char* name, int device, int stream, int64_t start_ns, int64_t en
     };
     CUpti_ActivityKernel10 kernel{};
     kernel.name = name, kernel.gridX = 2, kernel.gridY = 3, kernel.gridZ = 1;
+    kernel.blockX = 128, kernel.blockY = kernel.blockZ = 1, kernel.registersPerThread = 40;
     if (name) return placed(kernel, CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
     CUpti_ActivityMemcpy6 copy{};
     copy.copyKind = CUPTI_ACTIVITY_MEMCPY_KIND_HTOD;

@@ -31,7 +31,9 @@ struct Place {
 };
 
 struct KernelRecord {
-    uint32_t kind, unread[3];
+    uint32_t kind;
+    uint16_t cache, registers;
+    uint32_t unread[2];
     Times times;
     uint64_t completed;
     Place place;

@@ -35,6 +35,11 @@ inline Role role_of(std::string_view function) {
     if (has("Launch") && (has("Kernel") || has("GraphLaunch"))) return Role::kLaunches;
     if (has("Graph")) return Role::kOther;  // it only describes a node
     if (has("Memcpy") || has("Memset")) return Role::kCopies;
+    // The allocator's calls hold the host up as well. The runtime's names end in a version.
+    const std::string_view name = function.substr(0, function.find('_'));
+    for (const char* each : {"cudaMalloc", "cudaFree", "cuMemCreate", "cuMemMap", "cuMemSetAccess", "cuMemUnmap",
+                             "cuMemRelease"})
+        if (name == each) return Role::kWaits;
     return has("Synchronize") ? Role::kWaits : Role::kOther;
 }
 
@@ -214,8 +219,9 @@ class Tracer {
     void read_record(const uint32_t* record) {
         if (*record == kKernel) {
             const auto& kernel = *reinterpret_cast<const KernelRecord*>(record);
-            const int64_t blocks = int64_t{kernel.grid[0]} * kernel.grid[1] * kernel.grid[2];
-            add_task(kernel, kernel.name ? kernel.name : "", "kernel", blocks);
+            const int32_t *grid = kernel.grid, *block = kernel.block;
+            const Config config{grid[0], grid[1], grid[2], block[0], block[1], block[2], kernel.registers};
+            add_task(kernel, kernel.name ? kernel.name : "", "kernel", int64_t{grid[0]} * grid[1] * grid[2], config);
         } else if (*record == kCopy) {
             add_copy(*reinterpret_cast<const CopyRecord*>(record));
         } else if (*record == kPeerCopy) {
@@ -237,7 +243,7 @@ class Tracer {
     }
 
     template <class Record>
-    void add_task(const Record& record, const char* name, const char* kind, int64_t blocks) {
+    void add_task(const Record& record, const char* name, const char* kind, int64_t blocks, const Config& config = {}) {
         active_ns_.store(now_ns_, std::memory_order_relaxed);
         Launch* const seen = launches_.find(record.correlation);
         Launch launch = seen ? *seen : Launch{};
@@ -254,7 +260,7 @@ class Tracer {
         if (!is_finished) end_ns = std::max(now_ns_, start_ns);
         if (seen) periods_.add_task(*seen, start_ns, end_ns, is_finished);
         if (!seen) launch.step = periods_.step_at(start_ns);
-        const Task task{writer_.task_label(name, kind, launch.label), start_ns, end_ns - start_ns,
+        const Task task{writer_.task_label(name, kind, launch.label, config), start_ns, end_ns - start_ns,
                         static_cast<int32_t>(record.place.device), record.place.stream, record.correlation,
                         blocks, is_finished};
         if (!writer_.add(task, launch)) periods_.note_loss();

@@ -4,6 +4,7 @@
 #include <cxxabi.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -21,6 +22,9 @@
 #include "sites.h"
 
 namespace collector::cupti {
+
+// A kernel's grid, its block and its registers. All zero for any other task.
+using Config = std::array<int32_t, 7>;
 
 struct Task {
     uint32_t label;
@@ -45,12 +49,13 @@ class Writer {
     }
 
     // The label of a task of that name which the operator with the label `launcher` has launched.
-    uint32_t task_label(const char* name, const char* kind, int32_t launcher) {
-        const uint32_t named = name_label(name, kind);
-        // Shapes that never repeat must not crowd out the names.
-        if (launched_.size() >= kMostPairs && !launched_.count(pair_of(named, launcher))) launcher = kNone;
-        const auto [place, is_new] = launched_.try_emplace(pair_of(named, launcher));
-        if (is_new) place->second = add_task_label(named, launcher);
+    uint32_t task_label(const char* name, const char* kind, int32_t launcher, const Config& config) {
+        Launched key{name_label(name, kind), launcher, config};
+        // Grids that never repeat must not crowd out the shapes, nor those the names.
+        if (launched_.size() >= kMostConfigs && !launched_.count(key)) key.config = {};
+        if (launched_.size() >= kMostPairs && !launched_.count(key)) key.launcher = kNone;
+        const auto [place, is_new] = launched_.try_emplace(key);
+        if (is_new) place->second = add_task_label(key);
         return place->second;
     }
 
@@ -142,6 +147,7 @@ class Writer {
 
   private:
     static constexpr size_t kBatch = 4096, kMostNames = 100'000, kMostPairs = 200'000, kMostOverdue = 32;
+    static constexpr size_t kMostConfigs = 20'000;
     static constexpr uint8_t kInRange = 2, kUnfinished = 4;  // flags of a span
 
     struct Columns {
@@ -151,9 +157,20 @@ class Writer {
         uint8_t flags[kBatch];
     };
 
-    static uint64_t pair_of(uint32_t named, int32_t launcher) {
-        return uint64_t{named} << 32 | static_cast<uint32_t>(launcher);
-    }
+    // All that decides a task's label.
+    struct Launched {
+        uint32_t named;
+        int32_t launcher;
+        Config config;
+
+        bool operator==(const Launched& other) const { return !memcmp(this, &other, sizeof other); }
+    };
+
+    struct Hash {
+        size_t operator()(const Launched& key) const {
+            return std::hash<std::string_view>{}({reinterpret_cast<const char*>(&key), sizeof key});
+        }
+    };
 
     uint32_t name_label(const char* name, const char* kind) {
         if (const auto found = named_.find(name); found != named_.end()) return found->second;
@@ -166,14 +183,18 @@ class Writer {
     }
 
     // The service puts its texts together, so a long name is sent once however many shapes it has.
-    uint32_t add_task_label(uint32_t named, int32_t launcher) {
+    uint32_t add_task_label(const Launched& key) {
+        const auto& [named, launcher, config] = key;
         const uint32_t id = collector_new_label_id(&lane_, lanes_, index_);
-        unsigned char bytes[96];
-        collector_frame frame = collector_start_frame(bytes, sizeof bytes, "labels", 2);
+        unsigned char bytes[160];
+        collector_frame frame = collector_start_frame(bytes, sizeof bytes, "labels", 3);
         collector_put_list(&frame, "labels", 0);
         collector_put_list(&frame, "tasks", 1), collector_put_tag(&frame, 0x93, 0, 0);
         collector_put_tag(&frame, 0xce, id, 4), collector_put_tag(&frame, 0xce, named, 4);
         collector_put_tag(&frame, 0xd2, static_cast<uint32_t>(launcher), 4);
+        collector_put_list(&frame, "configs", 1), collector_put_tag(&frame, 0x98, 0, 0);
+        collector_put_tag(&frame, 0xce, id, 4);
+        for (const int32_t each : config) collector_put_tag(&frame, 0xd2, static_cast<uint32_t>(each), 4);
         return id <= COLLECTOR_MAX_LABEL_ID && write(COLLECTOR_LABELS, frame) ? id : named;
     }
 
@@ -214,7 +235,7 @@ class Writer {
     std::string overdue_ = "[0, []]";  // their count, and the label, step and site of the first
     std::deque<std::string> names_;
     std::unordered_map<std::string_view, uint32_t> named_;
-    std::unordered_map<uint64_t, uint32_t> launched_;
+    std::unordered_map<Launched, uint32_t, Hash> launched_;
     const std::unique_ptr<Columns> columns_{new Columns};
     size_t count_ = 0;
     std::vector<unsigned char> frame_;

@@ -12,8 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collector.formats import kineto
+from collector.formats.launch_config import LaunchConfigs
 from collector.frameworks.pytorch.device.caller_log import CallerLog
-from collector.frameworks.pytorch.device.records import CHANGE, Records, Trace
+from collector.frameworks.pytorch.device.records import (
+    CHANGE,
+    CONFIG_MARK,
+    CONFIG_MEMBER,
+    Records,
+    Trace,
+)
+from collector.vocabulary.frameworks import Call, meanings_of
 from collector.vocabulary.kinds import IN_RANGE, NONE
 from collector.vocabulary.labels import Meaning
 from collector.vocabulary.names import FULL_QUEUE
@@ -22,6 +30,8 @@ Numbers = NDArray[np.int64]
 
 _LAUNCHES_A_KERNEL = re.compile(r"Launch\w*Kernel|GraphLaunch")
 _NOBODY = np.array([(0, 0, 0, NONE, NONE, 0, 0, False)], CHANGE)
+_ALLOCATOR = {Call.DEVICE_MALLOC, Call.DEVICE_FREE}
+_configs = LaunchConfigs()
 
 
 class Batch(NamedTuple):
@@ -40,6 +50,7 @@ class Seen(NamedTuple):
     tasks: Batch  # `call` is a row of `calls`, or NONE
     calls: Batch  # the launches that no operator made
     queue_waits: Batch
+    allocations: Batch  # the calls that get a device's memory from its driver, or give it back
     lost_ns: Numbers  # when each kernel was launched that has no record
 
     def before(self, end_ns: int) -> "Seen":
@@ -49,6 +60,7 @@ class Seen(NamedTuple):
         return self._replace(
             tasks=self.tasks.select(launched < end_ns),
             queue_waits=waits.select(waits.columns["start_ns"] < end_ns),
+            allocations=self.allocations.select(self.allocations.columns["start_ns"] < end_ns),
             lost_ns=self.lost_ns[self.lost_ns < end_ns],
         )
 
@@ -62,12 +74,16 @@ def read(trace: Trace, epoch_offset_ns: int, log: CallerLog, samples: Records) -
     must_give = np.array([bool(_LAUNCHES_A_KERNEL.search(name)) for name in names], bool)
     has_task = _rows_of(calls["correlation"], np.sort(tasks["correlation"])) != NONE
     lost_ns = calls["start_ns"][must_give[calls["name"]] & ~has_task]
+    changes = log.take()
+    allocations = _allocations(calls, names, changes)
     calls = calls[has_task]
 
-    callers = _callers(calls, log.take())
+    callers = _callers(calls, changes)
     call_of_task = _rows_of(tasks["correlation"], calls["correlation"])
     kernel = np.zeros(len(calls) + 1, np.int64)
-    kernel[call_of_task] = tasks["name"]
+    plain: dict[str, int] = {}
+    numbers = [plain.setdefault(each.partition(CONFIG_MARK)[0], len(plain)) for each in names]
+    kernel[call_of_task] = np.array(numbers, np.int64)[tasks["name"]]
     bare = np.flatnonzero(callers["label"] == NONE)
     callers["site"][bare] = _sampled_sites(calls[bare], callers[bare], kernel[bare], samples, log)
 
@@ -79,7 +95,21 @@ def read(trace: Trace, epoch_offset_ns: int, log: CallerLog, samples: Records) -
     columns["launch_ns"] = np.append(calls["start_ns"], NONE)[call_of_task]
     of_calls = _on_the_host(calls[bare], names)
     of_calls.columns.update(_origins(callers[bare]), thread=_or_none(callers["thread"][bare]))
-    return Seen(Batch(labels, columns), of_calls, _on_the_host(events[is_wait], names), lost_ns)
+    queue_waits = _on_the_host(events[is_wait], names)
+    return Seen(Batch(labels, columns), of_calls, queue_waits, allocations, lost_ns)
+
+
+def _allocations(calls: Records, names: list[str], changes: Records) -> Batch:
+    """Of the threads that run operators. Only a call inside one has a line."""
+    is_one = np.zeros(len(names), bool)
+    for number in _distinct(calls["name"]).tolist():
+        is_one[number] = bool(meanings_of("api", names[number]) & _ALLOCATOR)
+    calls = calls[is_one[calls["name"]]]
+    callers = _callers(calls, changes)
+    callers["site"][callers["label"] == NONE] = 0
+    batch = _on_the_host(calls, names)
+    batch.columns.update(_origins(callers), thread=_or_none(callers["thread"]))
+    return batch.select(callers["thread"] > 0)
 
 
 def _outermost(calls: Records) -> Records:
@@ -150,9 +180,13 @@ def _task_labels(
 
 
 @functools.lru_cache(maxsize=4096)
-def _task_meaning(name: str) -> Meaning:
+def _task_meaning(text: str) -> Meaning:
+    name, _, members = text.partition(CONFIG_MARK)
+    told = {key: re.findall("[0-9]+", value) for key, value in CONFIG_MEMBER.findall(members)}
+    grid, block, registers = (told.get(key, []) for key in kineto.LAUNCH_KEYS)
+    details = _configs.details(name, grid, block, "".join(registers)) if told else ""
     kind = {"Memcpy": "memcpy", "Memset": "memset"}.get(name[:6], "kernel")
-    return kineto.task_meaning(kind, name)
+    return kineto.task_meaning(kind, name)._replace(details=details)
 
 
 def _on_the_host(events: Records, names: list[str]) -> Batch:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from collector.client.instrument import ignoring
-from collector.frameworks.pytorch.device.records import EVENT, Trace
+from collector.frameworks.pytorch.device.records import CONFIG_MARK, CONFIG_MEMBER, EVENT, Trace
 from collector.vocabulary.kinds import NONE
 
 # CUPTI serves one tool at a time. These variables show that another is there.
@@ -26,6 +26,9 @@ def prepare(backend: str) -> Any:
     """On a thread of the job's: Kineto complains if it is first used on any but torch's own."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else it writes to the job's stderr
     settings = torch.autograd.profiler.profile(use_device=backend, use_cpu=False, use_kineto=True)
+    with ignoring(TypeError):  # an older torch does not give kernels' grids
+        wanted: dict[str, Any] = {"expose_kineto_event_metadata": True}
+        settings.experimental_config = torch._C._profiler._ExperimentalConfig(**wanted)
     settings._prepare_trace()
     return settings
 
@@ -52,11 +55,16 @@ def trace_of(events: list[Any]) -> Trace:
             *(each.start_ns(), each.duration_ns(), each.correlation_id()),
             each.device_resource_id(),
             NONE if each.device_type().name == "CPU" else each.device_index(),
-            names.setdefault(each.name(), len(names)),
+            names.setdefault(_name_of(each), len(names)),
         )
         for each in events
     ]
     return Trace(np.array(rows, EVENT), list(names))
+
+
+def _name_of(event: Any) -> str:
+    members = CONFIG_MEMBER.finditer(getattr(event, "metadata_json", str)())
+    return CONFIG_MARK.join([event.name(), *(each[0] for each in members)])
 
 
 def abandon() -> None:

@@ -1,9 +1,12 @@
 """What a Kineto window has gathered, as arrays. `operators/cpp/` has the same layouts."""
 
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from collector.formats.kineto import LAUNCH_KEYS
 
 Records = NDArray[Any]
 
@@ -28,8 +31,16 @@ CHANGE = np.dtype(
 STACK_SAMPLE = np.dtype([("time_ns", "i8"), ("thread", "u4"), ("stack", "u4")])
 
 
+CONFIG_MARK = "\x1f"
+# A member of an event's `args` that is part of its launch configuration.
+CONFIG_MEMBER = re.compile(rf'"({"|".join(LAUNCH_KEYS)})"[: ]*(\[[0-9, ]*\]|[0-9]+)')
+
+
 class Trace(NamedTuple):
-    """Kineto's events, and their names."""
+    """Kineto's events, and their names.
+
+    A kernel's name is followed by each CONFIG_MEMBER that it has, after a CONFIG_MARK.
+    """
 
     events: Records
     names: list[str]

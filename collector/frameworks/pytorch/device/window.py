@@ -178,7 +178,7 @@ class Window:
         parent = np.where(call == NONE, tasks["parent"], np.append(calls["id"], NONE)[call])
         tasks.update(step=step, parent=parent)
         is_launcher = np.isin(np.arange(len(calls["id"])), call[is_kept])
-        for batch in (seen.calls.select(is_launcher), seen.queue_waits):
+        for batch in (seen.calls.select(is_launcher), seen.queue_waits, seen.allocations):
             self._send(batch, step=self._steps_at(batch.columns["start_ns"]))
         self._send(seen.tasks.select(is_kept))
         if self.options.lines == "on" and (calls["site"][is_launcher] == NONE).any():

@@ -13,7 +13,7 @@ from collector.frameworks.pytorch.hooks import safely
 from collector.frameworks.pytorch.memory.blocks import Blocks
 from collector.vocabulary.allocations import DEVICE
 from collector.vocabulary.kinds import NONE
-from collector.vocabulary.names import ACCELERATOR
+from collector.vocabulary.names import ACCELERATOR, ALLOCATOR_RETRIES
 
 INTERVAL_S = 0.25
 # Limits and shares cost more to read than the rest: for a share, Linux walks every page.
@@ -36,6 +36,7 @@ class MemorySampler:
         self._gpu_uuids = GpuUuids(instrument)
         self._cgroup: linux_memory.Cgroup | None = None
         self._limits_due_ns = 0
+        self._retries: dict[int, int] = {}
         self._is_closed = Flag()
         self._ended = start_thread("memory", self._run)
 
@@ -69,6 +70,8 @@ class MemorySampler:
             totals.append((device, "tensors", backend.memory_allocated(device)))
         use, time_ns = linux_memory.own_use(), monotonic_ns()
         self._blocks.note_sample(time_ns)
+        for device in reserved if hasattr(backend, "memory_stats") else ():
+            self._note_retries(device, backend.memory_stats(device), time_ns)
         step = instrument.steps.current
         when = {"time_ns": time_ns, "step": None if step == NONE else step}
         if use is not None:
@@ -77,6 +80,13 @@ class MemorySampler:
             self._add("memory_room", [dict.fromkeys(_ROOM_COLUMNS) | each | when for each in rooms])
         names = ("device", "component", "size_bytes")
         self._add("memory", [dict(zip(names, each, strict=True)) | when for each in totals])
+
+    def _note_retries(self, device: int, statistics: dict[str, int], time_ns: int) -> None:
+        count = statistics.get("num_alloc_retries", 0)
+        if count != self._retries.get(device, 0):
+            self._retries[device] = count
+            row = {"time_ns": time_ns, "device": device, "value": float(count)}
+            self._add("samples", [row | {"name": ALLOCATOR_RETRIES}])
 
     def _rooms(self, use: linux_memory.Use, backend: Any, reserved: dict[int, int]) -> list[Row]:
         # Files' pages are left out, as Linux can drop them, and so are the recording's own.

@@ -33,6 +33,27 @@ struct Trace {
     std::string failure;
 };
 
+// Only newer releases of torch give an event's `args`, as members of a JSON object.
+template <class Event>
+auto arguments_of(const Event& event, int) -> decltype(event.metadataJson()) {
+    return event.metadataJson();
+}
+
+template <class Event>
+std::string arguments_of(const Event&, long) {
+    return "";
+}
+
+// A kernel's name is followed by its launch configuration, as `Trace` in records.py says.
+inline void append_config(std::string& name, const std::string& arguments) {
+    for (const std::string key : {"\"grid\"", "\"block\"", "\"registers per thread\""}) {
+        const size_t at = arguments.find(key);
+        if (at == arguments.npos) continue;
+        const size_t end = arguments.find_first_not_of(": [],0123456789", at + key.size());
+        name.append("\x1f").append(arguments, at, end - at);
+    }
+}
+
 // On the thread that has started Kineto.
 inline Trace stop_kineto() {
     Trace trace;
@@ -40,9 +61,11 @@ inline Trace stop_kineto() {
         const auto result = torch::autograd::profiler::disableProfiler();
         std::unordered_map<std::string, int32_t> numbers;
         for (const auto& event : result->events()) {
-            const auto [named, is_new] = numbers.try_emplace(event.name(), numbers.size());
-            if (is_new) trace.names.append(named->first.c_str()).push_back('\0');
             const bool is_on_host = event.deviceType() == c10::DeviceType::CPU;
+            std::string name = event.name();
+            if (!is_on_host) append_config(name, arguments_of(event, 0));
+            const auto [named, is_new] = numbers.try_emplace(std::move(name), numbers.size());
+            if (is_new) trace.names.append(named->first.c_str()).push_back('\0');
             trace.events.push_back({static_cast<int64_t>(event.startNs()), static_cast<int64_t>(event.durationNs()),
                                     static_cast<int64_t>(event.correlationId()), event.deviceResourceId(),
                                     is_on_host ? -1 : event.deviceIndex(), named->second});
