@@ -3,6 +3,7 @@
 import collections
 
 from collector.analysis.findings.finding import COPY, Finding
+from collector.analysis.findings.host_copies import told_copies
 from collector.analysis.findings.registry import Results, rule
 from collector.analysis.findings.thresholds import MOST, DeviceLimits
 from collector.analysis.model.device_time import BUSY
@@ -37,7 +38,7 @@ _WAITS = {
 @rule
 def exposed_copies(model: Model) -> Results:
     ns, step_ns = model.on_device.get(Activity.COPYING, 0), model.device_step_ns
-    if ns >= DeviceLimits.COPYING_SHARE * step_ns:
+    if ns >= DeviceLimits.COPYING_SHARE * step_ns and not _is_explained(model, ns):
         of = "each step" if model.has_steps else "the time"
         does, advice = words = _words(model)
         work_ns = sum(model.on_device.get(each, 0) for each in BUSY if each != Activity.COPYING)
@@ -53,6 +54,11 @@ def exposed_copies(model: Model) -> Results:
             share=ns / step_ns,
             figures={"time_ns": ns, "step_ns": step_ns},
         )
+
+
+def _is_explained(model: Model, ns: float) -> bool:
+    """Whether most of it is of copies that have a finding of their own."""
+    return sum(each.holdup.copying_ns for each in model.once(told_copies)) > MOST * ns
 
 
 def _words(model: Model) -> tuple[str, str]:

@@ -17,6 +17,7 @@ THROTTLING, SHARED_DEVICE, DEVICE_ERROR = "throttling", "shared device", "device
 COPY, RESTART = "copy", "restart"
 PRECISION, ATTENTION, FUSION, ALIGNMENT = "precision", "attention", "fusion", "alignment"
 OPTIMIZER, LAYOUT, SLOW_KERNEL = "optimizer", "layout", "slow kernel"
+ALLOCATOR = "allocator"
 
 MAX_LISTED = 20  # steps or ranks
 # Those that cost time stand between NAN and LEAK, by what their fixes save. The machine's time is

@@ -5,10 +5,16 @@ import numpy as np
 
 from collector.analysis.findings.causes.idle import PARTS, idle_cause, idle_caveat
 from collector.analysis.findings.finding import IDLE, Finding, caused
+from collector.analysis.findings.idle_savings import (
+    explained_parts,
+    idle_saving,
+    synchronizing_lines,
+)
 from collector.analysis.findings.registry import Results, rule
 from collector.analysis.findings.thresholds import DeviceLimits as Limit
 from collector.analysis.model.idle import Idle
 from collector.analysis.model.model import Model
+from collector.analysis.model.savings import partly
 from collector.analysis.model.trace_facts import is_thinned
 from collector.analysis.model.unseen_device import unknown_ns
 from collector.text.units import counted, duration
@@ -33,7 +39,8 @@ def idle_device(model: Model) -> Results:
             "not idle."
         )
     for activity in notable_idle_parts(model):
-        yield _finding(model, activity)
+        if activity not in model.once(explained_parts):
+            yield _finding(model, activity)
 
 
 def notable_idle_parts(model: Model) -> list[Activity]:
@@ -72,7 +79,13 @@ def _finding(model: Model, activity: Activity) -> Finding:
         evidence += f" To be quick, the causes were read from {idle.share_read:.1%} of {of}."
     figures = {"time_ns": ns, "step_ns": step_ns}
     share = ns / step_ns if other is None else None
-    return caused(IDLE, headline, cause, evidence, cost_ns=ns * count, share=share, figures=figures)
+    most = ns * count / model.wall_ns if share is None else share
+    saving = idle_saving(model, activity, most) or partly(most)
+    saving = (0, saving[1]) if caveat else saving  # without the tracer there may be no gaps
+    if activity == Activity.SYNCHRONIZATION and (lines := tuple(synchronizing_lines(model))):
+        cause = attrs.evolve(cause, evidence=(*lines, *cause.evidence))
+    cost = {"cost_ns": ns * count, "share": share, "saving": saving, "figures": figures}
+    return caused(IDLE, headline, cause, evidence, **cost)
 
 
 def _headline(model: Model, idle: Idle, activity: Activity) -> str:

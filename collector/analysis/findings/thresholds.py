@@ -154,3 +154,17 @@ class EdgeLimits:
     """Time after the last step, which no rule judges."""
 
     SHARE, LEAST_NS = 0.2, 1000 * MS
+
+
+class CopyLimits:
+    """Copies between a host and its device."""
+
+    LEAST_DOWNLOAD_NS = 100_000  # from which one is slow for its size, and not for its wait
+    RATED_BYTES = 1 << 20  # the rate of a smaller one says nothing
+
+
+class AllocatorLimits:
+    """A device's allocator that goes to the driver."""
+
+    LEAST_STEPS = 2  # with kernels, to tell what it does in each from a first call
+    LEAST_RETRIES, RETRIES_A_STEP = 3, 0.1  # where their cost is not known

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from collector.analysis.reading.columns import Columns, numbers, pick
 from collector.analysis.reading.dataset import Dataset
 from collector.intervals import Times
-from collector.vocabulary.frameworks import WAITS_FOR_THE_DEVICE
+from collector.vocabulary.frameworks import EMPTIES_THE_CACHE, WAITS_FOR_THE_DEVICE
 
 SAMPLE_NS = 10_000_000  # from one sample to the next, at most
 
@@ -41,12 +41,20 @@ def _sample_counts(rows: Columns) -> Times:
 
 def device_waits(dataset: Dataset) -> Columns:
     """The rows in a call that waits for the device and has no span. Ask through `dataset.once`."""
+    return _rows_in(dataset, WAITS_FOR_THE_DEVICE)
 
+
+def cache_releases(dataset: Dataset) -> Columns:
+    """The rows in a call that empties an allocator's cache. Ask through `dataset.once`."""
+    return _rows_in(dataset, EMPTIES_THE_CACHE)
+
+
+def _rows_in(dataset: Dataset, functions: tuple[str, ...]) -> Columns:
     def keys(table: pa.Table, column: str) -> Times:
         return np.asarray(numbers(table["process"]) << 32 | numbers(table[column], 0))
 
     frames, stacks = dataset.table("python_frames"), dataset.table("python_stacks")
-    frames = frames.filter(pc.is_in(frames["function"], pa.array(WAITS_FOR_THE_DEVICE)))
+    frames = frames.filter(pc.is_in(frames["function"], pa.array(functions)))
     stacks = stacks.filter(np.isin(keys(stacks, "frame"), keys(frames, "frame")))
     rows = dataset.once(sample_rows)
     return pick(rows, np.isin(rows["client"] << 32 | rows["stack"], keys(stacks, "stack")))

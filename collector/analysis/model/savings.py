@@ -6,7 +6,7 @@ import numpy as np
 
 from collector.analysis.model.loop import Loop
 from collector.analysis.model.model import Model
-from collector.analysis.model.roofline.calls import sampled_calls
+from collector.analysis.model.roofline.calls import calls_of, sampled_calls
 from collector.analysis.model.roofline.replay import Change, Timeline
 from collector.vocabulary.activities import Activity
 
@@ -25,9 +25,16 @@ def timelines(model: Model) -> list[Timeline]:
     return [Timeline(each) for each in model.once(sampled_calls)]
 
 
+def device_timelines(model: Model) -> list[Timeline]:
+    """`timelines` of a job on a device, also if it has no shapes. Ask through `model.once`."""
+    if not (model.whole.has_device_tasks and model.uses_a_device):
+        return []
+    return model.once(timelines) or [Timeline(each) for each in calls_of(model)]
+
+
 def replayed_saving(model: Model, changes: Sequence[Sequence[Change]]) -> Saving:
     """For each of `timelines`, the changes that save the least and the most, or none."""
-    every = model.once(timelines)
+    every = model.once(timelines) or model.once(device_timelines)
     ranges = [_saved_shares(each, own) for each, own in zip(every, changes, strict=True)]
     slack = [_slack(model, each) for each in every]
     step_ns = every[0].calls.sample.time_ns / every[0].calls.steps.size

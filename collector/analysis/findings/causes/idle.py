@@ -123,7 +123,10 @@ def _cause(idle: Idle, spot: Hotspot) -> Cause:
             placed(f"Then the device waits through {PARTS[each.activity][0]}", each.location)
             for each, _ in by_activity(idle.after_drains).most_common(1)
         )
-        advice = "Read results less often, or a step late, and copy with non_blocking=True."
+        advice = (
+            "Keep results on the device, as with `total += loss.detach()`, and read many at once "
+            "and seldom, as with `torch.stack(norms).tolist()`. Copy with non_blocking=True."
+        )
         return Cause(spot, placed(f"The host waits for a result{call}", location), advice, evidence)
     if activity == Activity.LAUNCHES:
         text = "A step has" if idle.device.has_steps else "There are"

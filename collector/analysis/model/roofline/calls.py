@@ -188,6 +188,11 @@ def sampled_calls(model: Model) -> list[Calls]:
     labels = model.whole.labels
     if not (labels.means(Call.TORCH_OPERATOR) & labels.matching(".", "shapes")).any():
         return []
+    return calls_of(model)
+
+
+def calls_of(model: Model) -> list[Calls]:
+    """As `sampled_calls`, whether or not they have shapes."""
     by_waiting = sorted(model.judged, key=lambda each: _waited_ns(model, each))
     ends = {each.loop: each for each in by_waiting[:1] + by_waiting[-1:]}
     samples = filter(None, (sample_of(model, each) for each in ends.values()))

@@ -14,15 +14,16 @@ import numpy as np
 
 from collector.analysis.model.busy_lines import helpers_of
 from collector.analysis.model.roofline.calls import Calls
+from collector.analysis.model.roofline.waits import Waits
 from collector.analysis.reading.columns import Columns
 from collector.intervals import Intervals, Mask, Times
 from collector.vocabulary.activities import Activity
 from collector.vocabulary.kinds import NONE
 
 CALL_GAP_NS = 50_000  # up to this much before a call is the cost of making it
-CLOCK_ERROR_NS = 20_000  # between a device's times and the host's
 FULL_QUEUE, LAUNCH_NS = 512, 20_000  # behind so many kernels, a longer launch is a wait for room
 UNPROFILED = 0.5  # of a host's time in a trace, that may be left without that trace's profiler
+LEAST_PACE = 0.2  # the same for our own tracer
 KNOCK_ON = 0.4  # on a CPU the rest may get quicker by so much of the share that was saved
 LOADER_SHARE = 0.1  # of a usual step in a wait for workers, from which those set the pace
 
@@ -35,7 +36,7 @@ class Change:
     task_ns: np.ndarray | None = None  # for each of the device's tasks
     host_share: np.ndarray | None = None  # for each call, what is left of the cost of making it
     host_cut: Intervals = attrs.Factory(Intervals)  # other time of the host's that goes
-    no_waits: Intervals = attrs.Factory(Intervals)  # waits for the device that end in it go too
+    no_waits: Intervals = attrs.Factory(Intervals)  # the synchronizations in it go too
 
 
 class Replayed(NamedTuple):
@@ -87,33 +88,14 @@ class Timeline:
         return busy_ns < (1 - LOADER_SHARE) * sample.time_ns
 
     @functools.cached_property
-    def waits(self) -> Intervals:
-        """When the host waits for the device. A copy of pageable memory is such a wait too."""
-        sample = self.calls.sample
-        tasks, spans = sample.tasks, sample.spans
-        is_copy = sample.labels.is_kind("memcpy") & sample.labels.matching("Pageable")
-        is_blocking = is_copy[tasks["label"]] & (tasks["launch_ns"] == tasks["start_ns"])
-        rows = tasks["up"][is_blocking]
-        copies = Intervals.of(spans["start_ns"][rows], spans["duration_ns"][rows])
-        waits = Intervals.union(sample.steps.loop.overheads[Activity.DEVICE_WAIT], copies)
-        return waits.select(sample.when.holds(waits.start))
-
-    @functools.cached_property
-    def synchronizations(self) -> Intervals:
-        """The waits that last until the queue is empty. Others only keep the host's lead short."""
-        tasks = self.calls.sample.tasks
-        is_work = ~self.calls.sample.labels.is_kind("communication")[tasks["label"]]
-        order = np.argsort(tasks["launch_ns"])
-        ends = np.where(is_work, tasks["start_ns"] + tasks["duration_ns"], 0)[order]
-        done_ns = np.append(0, np.maximum.accumulate(ends))
-        launched = np.searchsorted(tasks["launch_ns"][order], self.waits.start)
-        return self.waits.select(done_ns[launched] <= self.waits.end + CLOCK_ERROR_NS)
+    def waits(self) -> Waits:
+        return Waits(self.calls.sample)
 
     @functools.cached_property
     def _host_work(self) -> Intervals:
         sample = self.calls.sample
         ours = sample.steps.loop.overheads[Activity.COLLECTOR]
-        return sample.when.without(Intervals.union(self.waits, ours, self._waits_for_room))
+        return sample.when.without(Intervals.union(self.waits.blocked, ours, self._waits_for_room))
 
     @property
     def _waits_for_room(self) -> Intervals:
@@ -137,7 +119,21 @@ class Timeline:
         # In the quickest untraced step the host has had the least to wait for.
         lengths = table.windows.lengths - loop.activities[Activity.DEVICE_WAIT]
         quickest_ns = max(lengths[is_untraced].min(), 1)
-        return [min(quickest_ns * steps.size / max(self._host_work.total, 1), 1)]
+        return [self._fitted(min(quickest_ns * steps.size / max(self._host_work.total, 1), 1))]
+
+    def _fitted(self, pace: float) -> float:
+        """That pace, or the lower one that gives the steps' time.
+
+        Untraced steps hide their waits for copies and frees, and so make the host seem slower.
+        """
+        wanted_ns, low, high = self.calls.sample.time_ns, LEAST_PACE * pace, pace
+        if not self._period_ns(Change(), low) < wanted_ns < self._period_ns(Change(), high):
+            return pace
+        while high - low > pace / 100:
+            middle = (low + high) / 2
+            is_slow = self._period_ns(Change(), middle) > wanted_ns
+            low, high = (low, middle) if is_slow else (middle, high)
+        return high
 
     @functools.cached_property
     def _call_costs(self) -> tuple[Times, Times]:
@@ -150,7 +146,7 @@ class Timeline:
         )
         end_ns = np.maximum.accumulate(start_ns + length_ns)
         since_ns = np.maximum(start_ns - CALL_GAP_NS, np.append(0, end_ns[:-1]))
-        return start_ns, self._host_work.covered(since_ns, end_ns)
+        return start_ns, self._host_work.without(self.waits.every).covered(since_ns, end_ns)
 
     @functools.cached_property
     def _queue(self) -> Columns:
@@ -184,7 +180,9 @@ class Timeline:
         call_ns, cost_ns = self._call_costs
         left = 1 if change.host_share is None else change.host_share
         saved_ns = np.append(0, np.cumsum((1 - left) * cost_ns))
-        cut = change.host_cut.within(self._host_work)
+        syncs = self.waits.synchronizations
+        is_kept: Mask = ~change.no_waits.holds(syncs.middles)
+        cut = Intervals.union(change.host_cut, syncs.select(~is_kept)).within(self._host_work)
 
         def host_ns(times: Times) -> np.ndarray:
             """How long the host has worked by then."""
@@ -194,8 +192,8 @@ class Timeline:
 
         launch_ns = self.calls.sample.tasks["launch_ns"]
         [whole_ns] = host_ns(self.calls.sample.when.end[-1:])
-        is_kept: Mask = ~change.no_waits.holds(self.synchronizations.end - 1)
-        ends = self.synchronizations.end[is_kept]
+        # What a call takes after the queue is empty is the host's work, and delays what follows.
+        ends = self.waits.done_ns(syncs.end - 1).clip(*syncs)[is_kept]
         parts = np.searchsorted(ends, launch_ns)
         return _ring_ns(host_ns(launch_ns), self._delays_ns(change), parts, host_ns(ends), whole_ns)
 
