@@ -21,6 +21,7 @@ from collector.report.views import (
     losses,
     memory,
     ranks,
+    roofline,
     source,
     steps,
     tables,
@@ -34,6 +35,7 @@ View = Callable[[Subject], Iterator[Figure]]
 VIEWS: dict[str, tuple[str, View]] = {
     "steps": ("Steps", steps.steps),
     "ranks": ("Ranks", ranks.ranks),
+    "roofline": ("Roofline", roofline.roofline),
     "source": ("Source", source.source),
     "memory": ("Memory", memory.memory),
     "gpus": ("GPUs", gpus.gpus),

@@ -9,7 +9,7 @@ import pyarrow as pa
 from collector.analysis.views.table_text import brief_cell, brief_title
 from collector.report.elements import tag
 from collector.report.figures import Chart, Figure, Listing, Table
-from collector.text.units import flop_rate, size
+from collector.text.units import flop_rate, rate, size
 
 _BYTES = "(B)"
 _TAB_COLUMNS = 4
@@ -78,4 +78,8 @@ def _cells(row: dict[str, Any]) -> Iterator[Element]:
 def _number(value: float, column: str) -> str:
     if column.endswith(_BYTES):
         return size(value)
+    if column == "GB/s":
+        return rate(value)
+    if column == "Count" and isinstance(value, float):  # in the mean step
+        return f"{value:,.2f}".rstrip("0").removesuffix(".")
     return flop_rate(value) if column == "TFLOP/s" else brief_cell(value, column)

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 from collector.analysis.findings import finding as kinds
 from collector.analysis.findings.finding import Finding
 from collector.analysis.views.hardware import hardware_sentences
-from collector.analysis.views.why import Explanation
+from collector.analysis.views.why import Explanation, saving_text
 from collector.report.content import Content
 from collector.report.elements import tag
 from collector.report.links import Link
@@ -53,6 +53,8 @@ def _lists(view: Explanation) -> dict[str, list[str]]:
 
 def _finding(number: int, finding: Finding, links: list[Link]) -> Element:
     parts = [tag("strong", finding.text)]
+    if finding.saving:
+        parts.insert(0, tag("span", saving_text(finding.saving), class_="saving"))
     if finding.evidence:
         lines = (printable(each[:MAX_LINE_CHARS]) for each in finding.evidence)
         if finding.kind == kinds.FAULT:  # its lines are aligned, as a traceback's are

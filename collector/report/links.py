@@ -9,7 +9,16 @@ from collector.analysis.findings.finding import Finding
 from collector.analysis.memory.words import short
 from collector.report.figures import Figure, Listing
 from collector.report.subject import Subject
-from collector.report.views import gpus, losses, memory, ranks, steps, tables, timeline_choice
+from collector.report.views import (
+    gpus,
+    losses,
+    memory,
+    ranks,
+    roofline,
+    steps,
+    tables,
+    timeline_choice,
+)
 from collector.report.views.source import place_of
 from collector.report.views.timeline_choice import TYPICAL
 from collector.vocabulary.activities import Activity
@@ -17,6 +26,10 @@ from collector.vocabulary.activities import Activity
 MAX_LINKS = 3
 _LOSS = (losses.LOSS, losses.GRADIENTS)
 _PHASES = (steps.MEAN_STEP, steps.PHASES)
+_OF_OPERATORS = (
+    *(kinds.PRECISION, kinds.ATTENTION, kinds.FUSION, kinds.ALIGNMENT),
+    *(kinds.OPTIMIZER, kinds.LAYOUT, kinds.SLOW_KERNEL),
+)
 # The figures for each kind of finding, the best first. A run may lack any of them.
 _SHOWN_IN: dict[str, tuple[str, ...]] = {
     kinds.FAULT: (),
@@ -35,6 +48,8 @@ _SHOWN_IN: dict[str, tuple[str, ...]] = {
     Activity.COMMUNICATION: (steps.MEAN_STEP, ranks.RANK_TABLE, tables.COLLECTIVES),
     kinds.RESTART: (tables.ATTEMPTS,),
     kinds.COPY: (steps.MEAN_STEP, steps.ON_DEVICE, TYPICAL),
+    kinds.ALLOCATOR: (TYPICAL, steps.IDLE, memory.TENSORS),
+    **dict.fromkeys(_OF_OPERATORS, (roofline.PLOT, roofline.BY_OPERATOR)),
     Activity.GARBAGE_COLLECTION: (steps.MEAN_STEP, steps.ON_HOST),
     Activity.COMPILATION: (tables.COMPILATIONS, steps.STEP_TIME),
     Activity.DATA: _PHASES,
@@ -74,7 +89,8 @@ def links(subject: Subject, finding: Finding, figures: Iterable[Figure]) -> list
     shown = [Link(by_key[key].title, key) for key in keys if key in by_key][:MAX_LINKS]
     # The source has figures only of the chosen ranks.
     is_chosen = not finding.ranks or any(rank in subject.ranks for rank in finding.ranks)
-    line = _to_the_line(finding, by_key.values()) if is_chosen else []
+    places = dict.fromkeys([finding.where, finding.user_where]) if is_chosen else ()
+    line = [link for where in places for link in _to_the_line(where, by_key.values())]
     return line + shown if finding.kind in _AT_A_LINE else shown + line
 
 
@@ -83,11 +99,11 @@ def _ran_out_of_memory(subject: Subject) -> bool:
     return any(each and (each["ran_out"] or each["leaks"]) for each in autopsies)
 
 
-def _to_the_line(finding: Finding, figures: Iterable[Figure]) -> list[Link]:
-    file, number = place_of(finding.where) or (None, 0)
+def _to_the_line(where: str | None, figures: Iterable[Figure]) -> list[Link]:
+    file, number = place_of(where) or (None, 0)
     listings = (each for each in figures if isinstance(each, Listing) and each.file == file)
     return [
-        Link(short(finding.where), each.anchor(number))
+        Link(short(where), each.anchor(number))
         for each in listings
         if number in each.rows["Line"].to_pylist()
     ]

@@ -25,6 +25,7 @@ _SCRIPTS = (
     "controls.js",
     "plots.js",
     "series.js",
+    "roofline.js",
     "bars_drawing.js",
     "bars_details.js",
     "bars.js",

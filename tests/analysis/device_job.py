@@ -5,6 +5,7 @@ A job is a function that takes one step on a `Machine`. Each of its calls has it
 
 import collections
 import inspect
+import json
 import linecache
 import uuid
 from pathlib import Path
@@ -27,7 +28,7 @@ PAGEABLE_GBPS, PINNED_GBPS = 6, 25
 class Machine:
     """A host and a queue. A trace has the runtime's calls, and a live run has samples instead."""
 
-    def __init__(self, *, is_trace=False, has_shapes=True, has_driver_calls=True):
+    def __init__(self, *, is_trace=False, has_shapes=True, has_driver_calls=True, device=None):
         self.is_trace, self._has_shapes, self._has_driver_calls = (
             is_trace,
             has_shapes,
@@ -35,6 +36,8 @@ class Machine:
         )
         self.rows, self.labels, self._stacks = collections.defaultdict(list), {}, {}
         self.host_ns = self.device_ns = SAMPLE_NS
+        if device:
+            self.rows["facts"].append({"name": "settings", "value": json.dumps({"device": device})})
         self.step, self._open, self._ends = 0, [], []
 
     def take(self, job, steps):

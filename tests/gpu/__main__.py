@@ -11,7 +11,7 @@ import traceback
 
 import torch
 
-from tests.gpu.checks import CHECKS
+from tests.gpu.checks import CHECKS, SkippedError
 
 device = sys.argv[1] if len(sys.argv) > 1 else "cuda"
 if device == "cuda" and not torch.cuda.is_available():
@@ -28,6 +28,8 @@ with tempfile.TemporaryDirectory(prefix="gpu-check-") as folder, contextlib.chdi
         began = time.monotonic()
         try:
             outcome = f"ok      {check.__name__}: {check(device)}"
+        except SkippedError as reason:
+            outcome = f"skipped {check.__name__}: {reason}"
         except Exception:
             failed += 1
             outcome = f"FAILED  {check.__name__}\n{traceback.format_exc()}"

@@ -12,11 +12,17 @@ from pathlib import Path
 
 import collector
 from collector.analysis.model.stacks import catalogs
+from collector.text.units import percent_range
+from tests.gpu.flaws import FLAWS
 from tests.gpu.nvml.check import the_devices_counters_are_read
 from tests.support import REPOSITORY, cli, cli_json, rows
 
 CHECKS = []
 TIMED_STEPS = 150
+
+
+class SkippedError(Exception):
+    """A check cannot run on this device. Its text says why."""
 
 
 def check(function):
@@ -36,7 +42,8 @@ def environment(**variables):
 
 
 def _command(device, job):
-    return [sys.executable, "-m", "tests.gpu.jobs", device, *job.split()]
+    module = "flaws" if job.split()[0] in FLAWS else "jobs"
+    return [sys.executable, "-m", f"tests.gpu.{module}", device, *job.split()]
 
 
 def bare(device, job):
@@ -259,3 +266,32 @@ def a_failed_assert_leaves_a_black_box(device):
 
 
 check(the_devices_counters_are_read)
+
+
+def judged_pair(flaw, before, after, before_ms, after_ms):
+    """`before` and `after` are findings. A saving outside its range is told, and is no failure."""
+
+    def its(findings):
+        return [n for n in findings if n.kind == flaw.kind and flaw.cause in (None, n.cause)]
+
+    assert its(before), f"no finding of the kind {flaw.kind}, but {[n.text for n in before]}"
+    assert not its(after), f"after the fix: {its(after)[0].text}"
+    finding, saved = its(before)[0], 1 - after_ms / before_ms
+    assert finding.user_where, f"it has no line: {finding.text}"
+    low, high = finding.saving
+    text = f"predicted {percent_range(low, high)}, measured {saved:.0%}"
+    return f"{text}: {before_ms:.1f} to {after_ms:.1f} ms" + ", OUTSIDE" * (
+        not low <= saved <= high
+    )
+
+
+def _pair(device, name):
+    if device == "pretend":
+        raise SkippedError("a pretend device runs no real kernels, so no fix saves it any time")
+    jobs = name, f"{name} fixed"
+    findings = [recorded(device, each)[1].findings for each in jobs]
+    return judged_pair(FLAWS[name], *findings, *(bare(device, each) for each in jobs))
+
+
+for _name in FLAWS:
+    check(functools.partial(_pair, name=_name)).__name__ = f"pair_{_name}"

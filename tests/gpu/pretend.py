@@ -23,7 +23,8 @@ def _built():
     source, home = Path(__file__).with_suffix(".cpp"), Path(torch.__file__).parent
     ours = Path(__file__).parents[2] / "collector"
     handler = ours / "frameworks/pytorch/operators/cpp/trace_entries.h"
-    flags = ["-DNDEBUG", "-DUSE_KINETO", f"-I{home}/include", f"-I{home}/include/kineto"]
+    flags = ["-DNDEBUG", "-DUSE_KINETO", "-DFMT_HEADER_ONLY"]
+    flags += [f"-I{home}/include", f"-I{home}/include/kineto"]
     flags += [f"-I{handler.parent}", f"-I{ours}/native", f"-L{home}/lib", "-lc10", "-ltorch_cpu"]
     return built(source, flags, [handler, source.parent / "cupti/driver.h"], torch.__version__)
 

@@ -1,8 +1,11 @@
 import pytest
 
-from tests.gpu.checks import CHECKS
+from tests.gpu.checks import CHECKS, SkippedError
 
 
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
 def test_on_the_pretend_device(check):
-    check("pretend")
+    try:
+        check("pretend")
+    except SkippedError as reason:
+        pytest.skip(str(reason))

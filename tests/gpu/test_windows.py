@@ -49,14 +49,28 @@ def test_a_full_queue_is_a_wait_for_the_device_and_no_operator():
     assert waits and waited_ns >= 0.9 * sum(each["duration_ns"] for each in waits)
 
 
-def test_a_window_has_launch_configurations_and_the_allocators_calls_and_retries():
+def test_a_window_has_launch_configurations_compiled_kernels_shapes_and_the_allocators_calls():
     code = """
+        import sys, types
+        class CachingAutotuner:
+            inductor_meta = {"kernel_name": "triton_poi_fused_add_0"}
+            def run(self, *arguments, stream): device.machine.queues.pretend_launch(0, 1000)
+        module = types.SimpleNamespace(CachingAutotuner=CachingAutotuner)
+        sys.modules["torch._inductor.runtime.triton_heuristics"] = module
+        own, x = CachingAutotuner.run, torch.ones(8, 4)
         device.machine.state.retries = 3
-        for _ in range(3): torch.pretend.empty_cache(); step()
+        for _ in range(14):
+            torch.pretend.empty_cache()
+            CachingAutotuner().run(x, x, 32, stream=0)
+            step()
+        print(CachingAutotuner.run is own)
     """
-    _, run = record(code, "--steps 0-")
+    printed, run = record(code)
+    compiled = [task for task in tasks(run) if task["origin"] != "pretend::spin"]
+    assert {(n["origin"], n["shapes"]) for n in compiled} == {("triton_poi_fused_add_0", "8,4;8,4")}
+    assert "CachingAutotuner().run(" in lines_of(run, compiled)[0] and printed == ["True"]
     assert {task["details"] for task in tasks(run)} == {CONFIG}
-    assert {1, 2} <= {span["step"] for span in rows(run) if span["name"] == "cudaFree"}
+    assert {2, 3} <= {span["step"] for span in rows(run) if span["name"] == "cudaFree"}
     assert [(n["name"], n["value"]) for n in rows(run, "samples")] == [("allocator retries", 3)]
 
 

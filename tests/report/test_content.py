@@ -16,6 +16,7 @@ from collector.report.bars import LEFT_OUT
 from collector.report.content import gather
 from collector.report.subject import Subject
 from tests import job_with_lines
+from tests.analysis.device_job import run_of
 from tests.analysis.made_up import MS, job
 from tests.job_with_lines import MIB, SOURCE
 from tests.sample_run import fill
@@ -60,6 +61,23 @@ def test_the_flame_view_merges_by_path_and_children_fit_their_parents(record):
     assert places["step"] == (0, 0, 280_000) and places["matmul"] == (2, 0, 150_000)
     assert places["gemm"] == (3, 0, 100_000) and places["ring"] == (2, 150_000, 120_000)
     assert [n["name"] for n in bars_of(figures["flame-host"])] == ["step", "request", "matmul"]
+
+
+def test_the_roofline_has_each_operator_under_its_roofs_and_findings_lead_to_it():
+    figures = (content := content_of(run_of(slow_products, device="NVIDIA H200"))).sections
+    figures = {n.key: n for each in figures for n in each.figures}
+    plot = figures["roofline-plot"].data
+    assert [(n["flops"], n["text"][:7]) for n in plot["roofs"]] == [(67e12, "float32")]
+    assert [each["bytes"] for each in plot["slopes"]] == [4800e9]
+    [point] = plot["points"]
+    assert (point["x"], point["y"]) == pytest.approx((2 * 64 / 12, 2 * 64**3 / 2e-3))
+    assert dict(point["about"])["line"].startswith("test_content.py:")
+    assert {"roofline-operators", "roofline-lines"} <= figures.keys()
+    assert [n.anchor for n in content.links[0]][:2] == ["roofline-plot", "roofline-operators"]
+
+
+def slow_products(machine):
+    machine.launch(100, 2000)
 
 
 def test_a_long_run_is_thinned_and_keeps_its_one_spike():

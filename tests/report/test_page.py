@@ -14,6 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import collector
 from tests import job_with_lines
+from tests.analysis.device_job import run_of
 from tests.analysis.made_up import job
 from tests.sample_run import fill
 from tests.support import REPOSITORY, cli, python, refused
@@ -104,6 +105,24 @@ def test_a_table_sorts_and_searches(record, opened):
         expect(names).to_have_text(order)
     table.get_by_role("searchbox").fill("C ")
     expect(names).to_have_text(["c"])
+
+
+def test_the_roofline_tells_of_an_operator_as_text_and_a_finding_has_its_saving(opened):
+    def job(machine):
+        machine.launch(100, 2000)
+        machine.launch(100, 500, name="aten::add")
+
+    page = opened(run_of(job, device=f"NVIDIA H200 {HOSTILE[1]}").path)
+    expect(page.locator(".findings .saving").first).to_contain_text("Saves")
+    page.locator(".findings").get_by_role("link", name="Roofline plot").first.click()
+    figure = page.locator("#roofline-plot")
+    expect(figure.locator(".scope")).to_contain_text(HOSTILE[1])
+    box = figure.locator(".scatterlayer .point").first.bounding_box()
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    expect(figure.locator(".hovertext")).to_contain_text("line: test_page.py:")
+    for name in ("aten::mm", "aten::add"):
+        figure.locator(".plot").press("ArrowRight")
+        expect(detail(figure, "operator")).to_have_text(name)
 
 
 def test_a_timeline_zooms_by_mouse_and_by_keyboard(record, opened):

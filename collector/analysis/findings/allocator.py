@@ -62,14 +62,15 @@ def _holdups(timeline: Timeline) -> Iterator[Holdup]:
         cause, text = GROWTH, "The allocator keeps asking the driver for more memory"
     else:
         return
-    time_ns = (frees.total + mallocs.total) / steps.size
+    freeing = frees.without(waits.blocked)  # the device works meanwhile, and that is no cost
+    time_ns = (freeing.total + mallocs.total) / steps.size
     changes = [Change(no_waits=frees, host_cut=Intervals.union(frees, mallocs))]
     if driver.are_recorded:
-        parts = [(driver.is_free, frees, "free"), (driver.is_malloc, mallocs, "allocation")]
+        parts = [(driver.is_free, freeing, "free"), (driver.is_malloc, mallocs, "allocation")]
         evidence = ", and ".join(
             f"{how_many(timeline, int(rows.sum()), noun)} in {duration(when.total / steps.size)}"
             for rows, when, noun in parts
-            if when.total
+            if rows.any()
         )
         evidence = f"The driver gets {evidence}."
     else:
@@ -84,7 +85,9 @@ def _holdups(timeline: Timeline) -> Iterator[Holdup]:
         location=_place(timeline, mallocs if cause == GROWTH else frees),
         changes=tuple(changes),
         evidence=(
-            evidence + " A free waits until the device is idle." * bool(frees.total),
+            evidence
+            + " A free also waits until the device is idle, so the host loses its lead."
+            * bool(frees.total),
             f"Its own count, num_alloc_retries, grows by {retries:,} meanwhile." * bool(retries),
         ),
         figures={"time_ns": time_ns},

@@ -273,18 +273,24 @@ class _LaneReader:
     def _labels(self) -> Iterator[Sized]:
         labels: list[Label] = []
         tasks: list[tuple[int, int, int]] = []
+        configs: list[tuple[int, int, int, int, int, int, int, int]] = []
         total = 0
+
+        def joined() -> Labels:
+            return Labels(labels=tuple(labels), tasks=tuple(tasks), configs=tuple(configs))
+
         for packet, size in self._frames(LABELS, self._head(LABELS)):
             if not isinstance(packet, Labels):
                 raise ProtocolError(f"{type(packet).__name__} does not belong among the labels")
             labels += packet.labels
             tasks += packet.tasks
+            configs += packet.configs
             total += size
             if total >= BATCH_BYTES:
-                yield Labels(labels=tuple(labels), tasks=tuple(tasks)), total
-                labels, tasks, total = [], [], 0
+                yield joined(), total
+                labels, tasks, configs, total = [], [], [], 0
         if labels or tasks:
-            yield Labels(labels=tuple(labels), tasks=tuple(tasks)), total
+            yield joined(), total
 
     def _attributes(self, head: int) -> Iterator[Sized]:
         while (position := self._positions[ATTRIBUTES]) < head:

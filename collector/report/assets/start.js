@@ -34,7 +34,8 @@ function showTargetedLine() {
   onNewWidth(document.querySelector("main"), drawAll);
   for (const figure of document.querySelectorAll("figure.chart")) {
     const chart = charts[figure.id];
-    const draw = (chart.type === "bars" ? barsChart : seriesChart)(figure, chart);
+    const setUp = { bars: barsChart, roofline: rooflineChart }[chart.type] ?? seriesChart;
+    const draw = setUp(figure, chart);
     drawers.push(draw);
     await draw();
   }

@@ -103,6 +103,16 @@ def test_a_wait_that_only_samples_show_is_a_synchronization():
     assert step_ns(timeline, Change()) == pytest.approx(33_110 * US, rel=0.01)
 
 
+def test_a_wait_for_a_step_that_is_not_in_the_sample_keeps_its_own_cost():
+    def job(machine):
+        machine.empty_cache(20_000)
+        machine.launch(100, 30_000)
+
+    timeline = timeline_of(model_of(job, steps=40))
+    assert timeline.calls.sample.when.has_gaps
+    assert step_ns(timeline, Change()) == pytest.approx(50_110 * US, rel=0.01)
+
+
 def test_reading_a_number_on_the_host_is_none():
     def job(machine):
         machine.launch(100, 10)

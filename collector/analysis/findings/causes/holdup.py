@@ -20,6 +20,7 @@ from collector.analysis.model.savings import device_timelines, replayed_saving
 from collector.intervals import Intervals
 from collector.text.units import counted, rate
 
+SURE_SHARE = 0.85  # of a replayed saving, as a host without a tracer has a pace of its own
 MAX_PLACES = 5  # that a finding lists
 
 
@@ -51,7 +52,8 @@ def told(model: Model, measure: Callable[[Timeline], Iterable[Holdup]]) -> list[
     results = []
     for cause, holdup in every[0].items() if every else ():
         changes = [own[cause].changes if cause in own else () for own in every]
-        saving, location = replayed_saving(model, changes), holdup.location
+        low, high = replayed_saving(model, changes)
+        saving, location = (SURE_SHARE * low, high), holdup.location
         if sum(saving) / 2 < FlawLimits.ON_DEVICE_SAVING:
             continue
         finding = Finding(

@@ -5,10 +5,12 @@ import functools
 import attrs
 import numpy as np
 
+from collector.analysis.model.device_work import device_work
 from collector.analysis.model.locations import Location
 from collector.analysis.model.roofline.sample import Sample
 from collector.analysis.model.samples import SAMPLE_NS, cache_releases
 from collector.analysis.model.span_sample import nearest_above
+from collector.analysis.reading.interval_store import divide_stored
 from collector.intervals import Intervals, Mask, Times
 from collector.vocabulary.activities import Activity
 from collector.vocabulary.frameworks import Call
@@ -129,8 +131,25 @@ class Waits:
         first = syncs.select(self._follows_unread_work(syncs))
         following_ns = np.append(tasks["start_ns"], first.end.max(initial=0))
         until_ns = following_ns[np.searchsorted(tasks["start_ns"], first.start)]
-        unread = Intervals(first.start, np.minimum(until_ns, first.end))
+        unread = Intervals(first.start, np.minimum(until_ns, first.start + self._busy_ns(first)))
         return self.every.without(syncs.without(Intervals.union(pending, unread)))
+
+    def _busy_ns(self, waits: Intervals) -> Times:
+        """For how long the device works in each. All of it, if the step before has no kernels."""
+        loop, sample = self.sample.steps.loop, self.sample
+        if not len(waits.start):
+            return waits.lengths
+        device = sample.spans["device"][sample.tasks["row"][0]]
+        busy_ns = sum(
+            ns
+            for work in loop.dataset.once(device_work)
+            if (work.client, work.device) == (loop.client, device)
+            for ns in divide_stored(work.when, *waits).values()
+        )
+        is_known = np.append(False, loop.steps.has_kernels)[
+            loop.steps.windows.row_at(waits.start).clip(0)
+        ]
+        return np.where(is_known, busy_ns, waits.lengths)
 
     @functools.cached_property
     def _by_launch(self) -> tuple[Times, Times, Times]:

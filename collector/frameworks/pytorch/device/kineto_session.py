@@ -38,11 +38,6 @@ def start(settings: Any) -> None:
     torch.autograd._enable_profiler(settings.config(), settings.kineto_activities)
 
 
-def name_compiled_kernels(*, is_on: bool) -> None:
-    """Inductor gives each of its kernels an operator, with shapes, only while this flag is set."""
-    torch.autograd.profiler._set_is_profiler_enabled(is_on)
-
-
 def stop() -> Trace:
     """With the GIL held throughout. It leaves out kernels that have not ended."""
     return trace_of(torch.autograd._disable_profiler().events())

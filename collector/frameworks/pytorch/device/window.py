@@ -13,6 +13,7 @@ from collector.client.instrument import Flag, Instrument, start_thread
 from collector.frameworks.pytorch.device import kineto_events, kineto_session
 from collector.frameworks.pytorch.device.accelerator import Accelerator
 from collector.frameworks.pytorch.device.caller_log import CallerLog
+from collector.frameworks.pytorch.device.compiled_kernels import name_compiled_kernels
 from collector.frameworks.pytorch.device.coverage import Covered, HostStep, cover
 from collector.frameworks.pytorch.device.kineto_events import Batch, Numbers, Seen
 from collector.frameworks.pytorch.device.records import STACK_SAMPLE
@@ -72,7 +73,7 @@ class Window:
         """
         self._backlog_ns, began_ns = backlog_ns, monotonic_ns()
         settings = kineto_session.prepare(self.accelerator.name)
-        kineto_session.name_compiled_kernels(is_on=True)
+        name_compiled_kernels(is_on=True)
         self._log.start()
         self.begin_step()
         start_thread("window", self._run, settings, began_ns, on_poll)
@@ -88,7 +89,7 @@ class Window:
             self.closed_ns, self._waits = monotonic_ns(), waits
             self._keeps_cut_step = keeps_cut_step
             self._log.stop()
-            kineto_session.name_compiled_kernels(is_on=False)
+            name_compiled_kernels(is_on=False)
             self._is_closed.set()
         if not self._has_a_thread:
             self.ended.set()

@@ -47,7 +47,8 @@ class Labels {
 
         const std::string_view name = function.name();
         const char* collective = collective_in(name);
-        const bool is_range = function.scope() == at::RecordScope::USER_SCOPE;
+        // ../../device/compiled_kernels.py can open only a range around a kernel of Inductor's.
+        const bool is_range = function.scope() == at::RecordScope::USER_SCOPE && name.substr(0, 7) != "triton_";
         Label label{overflow_, collective ? kCommunication : is_range ? kRange : kOperator,
                     name.substr(0, 6) == "c10d::", name.substr(0, 18) == "autograd::engine::",
                     name.substr(0, 6) == "aten::", name == "PythonDispatchMode" || name == "PythonSubclass",
