@@ -1,12 +1,15 @@
 """A kernel's grid, block and registers, from each format to the table `roofline` and back out."""
 
+import contextlib
 import json
+import sqlite3
 from pathlib import Path
 
 import pytest
 
 from collector.formats import launch_config
 from collector.formats.launch_config import LaunchConfig, LaunchConfigs
+from tests.importers import vendor_files
 from tests.support import cli, imported, rows
 
 
@@ -59,3 +62,32 @@ def test_grids_that_never_repeat_stop_making_labels(monkeypatch):
     configs = LaunchConfigs()
     kept = [bool(configs.details("gemm", [size], None, None)) for size in (1, 2, 3, 1)]
     assert kept == [True, True, False, True]
+
+
+def configs_of(run):
+    return {LaunchConfig.parse(n["details"]).details for n in rows(run) if n["name"] == "gemm"}
+
+
+def test_nsight_and_rocprof_give_them_and_the_operator_too():
+    path = vendor_files.nsight(Path("a.sqlite"))
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as connection:
+        for column, value in {
+            "blockX": 64,
+            "blockY": 2,
+            "blockZ": 1,
+            "registersPerThread": 9,
+        }.items():
+            connection.execute(
+                f"ALTER TABLE CUPTI_ACTIVITY_KIND_KERNEL ADD {column} DEFAULT {value}"
+            )
+    run = imported(path)
+    assert configs_of(run) == {LaunchConfig([2, 3, 1], [64, 2, 1], 9).details}
+    assert {span["origin"] for span in rows(run) if span["name"] == "gemm"} == {"aten::mm"}
+
+    path = vendor_files.rocprof(Path("results.json"))
+    [process] = (results := json.loads(path.read_text()))["rocprofiler-sdk-tool"]
+    process["kernel_symbols"][0] |= {"arch_vgpr_count": 12, "accum_vgpr_count": 4}
+    for each in process["buffer_records"]["kernel_dispatch"]:
+        each["dispatch_info"] |= {"grid_size": {"x": 1000}, "workgroup_size": {"x": 256}}
+    path.write_text(json.dumps(results))
+    assert configs_of(imported(path)) == {LaunchConfig([4, 1, 1], [256, 1, 1], 16).details}

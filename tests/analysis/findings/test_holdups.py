@@ -144,6 +144,16 @@ def test_retries_are_told_from_their_count_alone(retries, texts):
     assert all(each.saving is None for each in findings)
 
 
+def test_too_few_workers_cost_what_more_of_them_save():
+    def job(machine, wait_us=280_000):
+        machine.load(wait_us)
+        train(machine)
+
+    [finding] = findings_of(job)
+    saved = true_saving(job, functools.partial(job, wait_us=30_000))
+    assert finding.cause == "data" and finding.saving[0] <= saved <= finding.saving[1]
+
+
 def test_two_causes_are_two_findings():
     def job(machine):
         machine.load(30_000)
