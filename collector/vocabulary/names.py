@@ -45,6 +45,7 @@ FIRST_STEPS, SCHEDULED, AFTER_UNUSUAL = "first steps", "scheduled", "after an un
 BY_TIME, FOR_KERNELS, ASKED_FOR = "by time", "for kernels", "asked for"
 
 RECOMPILE_LIMIT = "recompile limit"  # an event of the table `torch_compiles`
+ALLOCATOR_RETRIES = "allocator retries"  # in `samples`: num_alloc_retries, whenever it has grown
 
 KINETO, CUPTI = "kineto", "cupti"  # the tracers of the table `traced`
 
