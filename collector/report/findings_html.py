@@ -7,6 +7,7 @@ from xml.etree.ElementTree import Element
 from collector.analysis.findings import finding as kinds
 from collector.analysis.findings.finding import Finding
 from collector.analysis.views.hardware import hardware_sentences
+from collector.analysis.views.savings import nearness_sentences, saving_text
 from collector.analysis.views.why import Explanation, saving_text
 from collector.report.content import Content
 from collector.report.elements import tag
@@ -47,7 +48,7 @@ def findings_html(content: Content) -> Iterator[Element]:
 
 
 def _lists(view: Explanation) -> dict[str, list[str]]:
-    hardware = hardware_sentences(view.hardware)
+    hardware = [*hardware_sentences(view.hardware), *nearness_sentences(view.roofline)]
     return {"Not checked": view.not_checked, "Where the time goes": [*view.time, *hardware]}
 
 

@@ -46,6 +46,7 @@ class Steps:
     time_ns: Times
     thread: int = NONE  # that takes them. NONE if several do
     is_on_the_host: bool = True  # else only its kernels have steps
+    earlier_work_ns: int = 0  # that a trace's first step began by waiting for. It is in no window
     before_ns: Times = _ZEROS  # of its window, before its own span began
     stalled_ns: Times = _ZEROS  # collector held the thread up
     slowed_ns: Times = _ZEROS  # recording operators or kernels slowed the host
@@ -125,10 +126,12 @@ def _of_the_host(dataset: Dataset, client: int, spans: Columns, devices: list[De
             has_unknown_cost=traced.is_unlike[rows],
         )
     elif devices and (np.diff(numbers) > 0).all():
-        windows = Intervals(windows.start.copy(), windows.end)
-        windows.start[0] += _wait_for_earlier_work(dataset, client, table, devices)
+        waited_ns = _wait_for_earlier_work(dataset, client, table, devices)
+        windows = Intervals(np.append(windows.start[0] + waited_ns, windows.start[1:]), windows.end)
         time_ns = _at_the_devices_pace(numbers, windows, spans["follows"], devices)
-        table = attrs.evolve(table, windows=windows, time_ns=time_ns - slowed_ns)
+        table = attrs.evolve(
+            table, windows=windows, time_ns=time_ns - slowed_ns, earlier_work_ns=waited_ns
+        )
     return _with_warm_up(dataset, client, table, spans["follows"])
 
 

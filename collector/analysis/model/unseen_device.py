@@ -57,7 +57,8 @@ def unknown_ns(device: DeviceSteps) -> int:
     unknown = by_device[loop.client, NONE].without(known)
     # Without steps, the device may go on long after the host's last span.
     is_whole = not loop.has_steps and loop.dataset.selection == Selection()
-    return (unknown if is_whole else unknown.within(device.steps.when)).total
+    before_ns = loop.steps.earlier_work_ns * bool(device.steps.rows[0] == 0)
+    return (unknown if is_whole else unknown.within(device.steps.when)).total + before_ns
 
 
 def hidden_ns(steps: StepSet, subject: Subject) -> float:
