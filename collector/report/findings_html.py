@@ -8,7 +8,7 @@ from collector.analysis.findings import finding as kinds
 from collector.analysis.findings.finding import Finding
 from collector.analysis.views.hardware import hardware_sentences
 from collector.analysis.views.savings import nearness_sentences, saving_text
-from collector.analysis.views.why import Explanation, saving_text
+from collector.analysis.views.why import Explanation
 from collector.report.content import Content
 from collector.report.elements import tag
 from collector.report.links import Link

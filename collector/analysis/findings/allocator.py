@@ -47,7 +47,7 @@ def told_allocator(model: Model) -> list[Told]:
 def _holdups(timeline: Timeline) -> Iterator[Holdup]:
     waits, steps = timeline.waits, timeline.calls.steps
     driver = DriverCalls(waits)
-    mallocs, frees = waits.time_of(driver.is_malloc), waits.releases
+    mallocs, frees = waits.sample.time_of(driver.is_malloc), waits.releases
     # A first call starts libraries and fills the cache, and only later steps can show what stays.
     is_steady = steps.size >= Limit.LEAST_STEPS
     may_be_the_jobs = driver.show_empty_cache or (is_steady and mallocs.total)

@@ -87,7 +87,7 @@ def _made_on_the_host(timeline: Timeline, transfers: Transfers, rows: Mask) -> H
     sample, makers = timeline.calls.sample, transfers.makers[rows]
     slowest = makers[sample.spans["duration_ns"][makers].argmax()]
     name = sample.labels["name"][sample.spans["label"][slowest]].as_py().removeprefix("aten::")
-    making, calls = timeline.waits.time_of(makers), _calls(timeline, rows)
+    making, calls = timeline.waits.sample.time_of(makers), _calls(timeline, rows)
     text = f"Tensors are made on the host and then copied: {_amount(timeline, transfers, rows)}."
     if name == "empty":
         name, advice = "tensor", _MAKE_ONCE
@@ -107,7 +107,7 @@ def _made_on_the_host(timeline: Timeline, transfers: Transfers, rows: Mask) -> H
 
 
 def _calls(timeline: Timeline, rows: Mask) -> Intervals:
-    return timeline.waits.time_of(timeline.waits.copy_calls[rows])
+    return timeline.waits.sample.time_of(timeline.waits.copy_calls[rows])
 
 
 def _pinned_ns(transfers: Transfers, rows: Mask) -> Iterator[np.ndarray]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from collector.analysis.findings.cause import placed
-from collector.analysis.findings.causes.setting import finding_at, matters, narrowed, saving_of
+from collector.analysis.findings.causes.setting import finding_at, matters, saving_of
 from collector.analysis.findings.finding import SETTING, SLOW_KERNEL, Finding
 from collector.analysis.findings.registry import Results, rule
 from collector.analysis.findings.thresholds import MachineLimits
@@ -81,7 +81,7 @@ def _saving(model: Model, crowd: _Crowd) -> Saving:
     if crowd.demand.used < max(Limit.FULL * crowd.demand.usable, Limit.RATIO * crowd.ranks):
         return 0, 0
     idle = model.on_device.get(Activity.IDLE, 0) / model.device_step_ns if model.devices else 1
-    return narrowed((0, min(crowd.taken, idle)))
+    return 0, min(crowd.taken, idle)
 
 
 def _changes(timeline: Timeline, crowd: _Crowd) -> list[Change]:

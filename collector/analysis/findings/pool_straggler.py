@@ -6,7 +6,7 @@ import numpy as np
 
 from collector.analysis.findings.cause import placed
 from collector.analysis.findings.causes.host_cost import SAMPLED
-from collector.analysis.findings.causes.setting import finding_at, narrowed
+from collector.analysis.findings.causes.setting import finding_at
 from collector.analysis.findings.finding import SETTING
 from collector.analysis.findings.registry import Results, rule
 from collector.analysis.findings.thresholds import PoolLimits as Limit
@@ -55,7 +55,7 @@ def pool_straggler(model: Model) -> Results:
     if 0 < cores < 2:  # then workers only take turns
         return
     most = share * (1 - 1 / min(count, cores or count))
-    saving = narrowed((LEAST_REMOVED * (most if cores else share / 2), most))
+    saving = LEAST_REMOVED * (most if cores else share / 2), most
     yield finding_at(
         model,
         location,

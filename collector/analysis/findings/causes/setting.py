@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from collector.analysis.findings.finding import Finding
-from collector.analysis.findings.thresholds import LEAST_COST_NS, FlawLimits, SettingLimits
+from collector.analysis.findings.thresholds import LEAST_COST_NS, FlawLimits
 from collector.analysis.model.locations import Location
 from collector.analysis.model.model import Model
 from collector.analysis.model.roofline.replay import Change, Timeline
@@ -13,13 +13,7 @@ from collector.analysis.model.savings import Saving, replayed_saving, timelines
 
 def saving_of(model: Model, changes: Callable[[Timeline], Sequence[Change]]) -> Saving:
     """By replaying each rank's sampled steps, with what the fix does at the least and the most."""
-    return narrowed(replayed_saving(model, [changes(each) for each in model.once(timelines)]))
-
-
-def narrowed(saving: Saving) -> Saving:
-    """The middle of a range that is too wide to be of use."""
-    spare = max(saving[1] - saving[0] - SettingLimits.WIDEST, 0) / 2
-    return saving[0] + spare, saving[1] - spare
+    return replayed_saving(model, [changes(each) for each in model.once(timelines)])
 
 
 def matters(model: Model, saving: Saving, least: float | None = None) -> bool:

@@ -56,7 +56,7 @@ class DriverCalls:
         is_long = self.waits.is_operator & (spans["duration_ns"] >= LONG_CALL_NS)
         is_long[spans["up"][is_long & (spans["up"] != NONE)]] = False
         is_long &= self.waits.sample.labels.means(Call.TORCH_OPERATOR)[spans["label"]]
-        return self.waits.time_of(is_long & self.waits.sample.is_of_the_loop)
+        return self.waits.sample.time_of(is_long & self.waits.sample.is_of_the_loop)
 
 
 def retries_during(steps: StepSet) -> int:

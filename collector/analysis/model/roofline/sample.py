@@ -12,7 +12,7 @@ from collector.analysis.model.recording.overhead import recorded
 from collector.analysis.model.span_sample import spread, take_sample
 from collector.analysis.reading.columns import Columns, numbers, only, pick
 from collector.analysis.reading.labels import Labels
-from collector.intervals import Intervals, Mask
+from collector.intervals import Intervals, Mask, Times
 from collector.vocabulary.activities import INTERLUDES
 from collector.vocabulary.kinds import NONE
 
@@ -67,7 +67,7 @@ class Sample:
         is_operator = self.labels.is_kind("op")[self.spans["label"]] & self.is_of_the_loop
         return max(int(self.spans["self_ns"][is_operator].sum()), 1)
 
-    def time_of(self, rows: Mask) -> Intervals:
+    def time_of(self, rows: Mask | Times) -> Intervals:
         """That some of its spans cover."""
         return Intervals.of(self.spans["start_ns"][rows], self.spans["duration_ns"][rows])
 

@@ -28,11 +28,6 @@ class Waits:
 
     sample: Sample
 
-    def time_of(self, rows: Mask | Times) -> Intervals:
-        """Of these rows of the sample's spans."""
-        spans = self.sample.spans
-        return Intervals.of(spans["start_ns"][rows], spans["duration_ns"][rows])
-
     def spans_meaning(self, *calls: Call) -> Mask:
         is_meant = self.sample.labels.means(*calls)[self.sample.spans["label"]]
         return np.asarray(is_meant & self.sample.is_of_the_loop)
@@ -68,7 +63,7 @@ class Waits:
         is_awaited = tasks["start_ns"] + tasks["duration_ns"] <= returned_ns + CLOCK_ERROR_NS
         is_blocking = is_staged | (is_awaited & (length_ns >= LONG_CALL_NS))
         is_blocking &= (labels.is_kind("memcpy") & ~labels.matching("DtoD|PtoP"))[tasks["label"]]
-        return self.time_of(self.copy_calls[is_blocking])
+        return self.sample.time_of(self.copy_calls[is_blocking])
 
     @functools.cached_property
     def sampled_releases(self) -> Intervals:
@@ -81,7 +76,7 @@ class Waits:
     @functools.cached_property
     def releases(self) -> Intervals:
         """When memory is given back to the driver. Spans are more exact than samples."""
-        spanned = self.time_of(self.spans_meaning(Call.DEVICE_FREE))
+        spanned = self.sample.time_of(self.spans_meaning(Call.DEVICE_FREE))
         return spanned if spanned.total else self.sampled_releases
 
     def _widened(self, sampled: Intervals) -> Intervals:
@@ -89,7 +84,7 @@ class Waits:
         sample = self.sample
         is_call = sample.labels.is_kind("op")[sample.spans["label"]] & sample.is_of_the_loop
         is_call &= self.outermost == np.arange(len(is_call))
-        free = sample.when.without(self.time_of(is_call))
+        free = sample.when.without(self.sample.time_of(is_call))
         gap = free.row_at(sampled.end - 1)
         sampled, gap = sampled.select(gap != NONE), gap[gap != NONE]
         start = np.maximum(sampled.start, free.start[gap])
@@ -104,7 +99,7 @@ class Waits:
             sample.spans["duration_ns"] < LONG_CALL_NS
         )
         is_local[sample.spans["up"][sample.spans["up"] != NONE]] = False
-        not_these = Intervals.union(self.time_of(is_local), loop.sampled_waits)
+        not_these = Intervals.union(self.sample.time_of(is_local), loop.sampled_waits)
         spanned = loop.overheads[Activity.DEVICE_WAIT].without(not_these)
         sampled = self._widened(loop.sampled_waits)
         done_ns = self.done_ns(sampled.start) + CLOCK_ERROR_NS
