@@ -3,7 +3,7 @@
 from collector.analysis.findings.cause import placed
 from collector.analysis.findings.causes.describe import describe
 from collector.analysis.findings.causes.loading import FREE_THE_WORKERS, confinement
-from collector.analysis.findings.causes.setting import each_step, finding_at, matters, narrowed
+from collector.analysis.findings.causes.setting import each_step, finding_at, matters
 from collector.analysis.findings.finding import SETTING
 from collector.analysis.findings.registry import Results, rule
 from collector.analysis.model.busy_lines import helpers_of
@@ -28,7 +28,7 @@ def confined_workers(model: Model) -> Results:
     gained = min(share, 1 - 1 / confined.speed_up)
     if model.devices:
         gained = min(gained, model.idle_parts.get(Activity.DATA, 0) / model.device_step_ns)
-    if not matters(model, saving := narrowed(partly(gained))):
+    if not matters(model, saving := partly(gained)):
         return
     location = line_of(model.whole, AFFINITY, *helpers_of(steps.loop))
     loading = describe(steps.loop, _SPOT, steps.when)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from collector.analysis.findings.cause import placed
-from collector.analysis.findings.causes.setting import finding_at, matters, narrowed
+from collector.analysis.findings.causes.setting import finding_at, matters
 from collector.analysis.findings.finding import SETTING
 from collector.analysis.findings.registry import Results, rule
 from collector.analysis.findings.thresholds import TunerLimits as Limit
@@ -49,7 +49,7 @@ def cudnn_tuner(model: Model) -> Results:
     tuning_ns = float((tuned["duration_ns"] - first.usual_ns).sum())
     share = min(tuning_ns / steps.time_ns.sum(), 1)
     # The tuner first waits for the kernels that are queued, and its choices are a little quicker.
-    if not matters(model, saving := narrowed((Limit.LEAST_REMOVED * share, share))):
+    if not matters(model, saving := (Limit.LEAST_REMOVED * share, share)):
         return
     count, loop = len(tuned["site"]), steps.loop
     slowest = loop.locations.of_site(int(tuned["site"][tuned["duration_ns"].argmax()]))
