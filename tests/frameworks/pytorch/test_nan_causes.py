@@ -263,6 +263,47 @@ def test_a_kernel_that_only_passes_a_nan_on_is_not_blamed(first):
     assert first(lambda: net[1:](torch.full((2, 4), np.nan))).cause == "data"
 
 
+class Batch:
+    def __init__(self, x):
+        self.x = x
+
+    @property
+    def size(self):
+        raise AssertionError("the job's code must not run")
+
+
+class Slotted:
+    __slots__ = ("x",)
+
+    def __init__(self, x):
+        self.x = x
+
+
+class Reads(nn.Module):
+    def __init__(self, read):
+        super().__init__()
+        self.read, self.part = read, nn.Linear(4, 1)
+
+    def forward(self, given):
+        return self.part(self.read(self, given) * 2)
+
+
+@pytest.mark.parametrize(
+    ("way", "cause"),
+    [("object", "data"), ("slots", "unseen"), ("attribute", "unseen"), ("closure", "unseen")],
+)
+def test_a_module_is_not_blamed_for_a_nan_that_reached_it_some_other_way(first, way, cause):
+    bad, good = torch.full((4,), np.nan), torch.ones(4)
+    net, given = {
+        "object": (Reads(lambda _, batch: batch.x), Batch(bad)),
+        "slots": (Reads(lambda _, batch: batch.x), Slotted(bad)),
+        "attribute": (Reads(lambda net, _: net.scale), good),
+        "closure": (Reads(lambda *_: bad), good),
+    }[way]
+    net.scale = bad if way == "attribute" else good
+    assert first(lambda: net(given)).cause == cause
+
+
 def test_outside_every_module_a_nan_that_no_operator_wrote_is_unseen(first):
     def loss(y, _):
         return (y + torch.from_numpy(np.full(4, np.nan, np.float32))).sum()

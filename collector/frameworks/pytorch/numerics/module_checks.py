@@ -128,7 +128,7 @@ class ModuleChecks:
         return likeliest(found)
 
     def _floats_in(self, arguments: Any) -> Tensors:
-        return self._reader.values_in(arguments[:-1]) | self._reader.values_in(arguments[-1])
+        return self._reader.given_in(arguments[:-1]) | self._reader.given_in(arguments[-1])
 
     def take_batch(self, batch: Any) -> None:
         """From a DataLoader."""

@@ -47,7 +47,7 @@ class NanSearch:
     def take_batch(self, batch: Any) -> None:
         """From a DataLoader."""
         self._report_unused_loss()
-        for key, tensor, bad in self._reader.bad_values(self._reader.values_in(batch)):
+        for key, tensor, bad in self._reader.bad_values(self._reader.given_in(batch)):
             if origin := self._seen_in_data(
                 tensor, bad, nans.LOADER, f"the loader's batch ({key})"
             ):
@@ -55,7 +55,7 @@ class NanSearch:
 
     def send_batch(self, batch: Any) -> None:
         """In a data worker."""
-        for _, tensor, _ in self._reader.bad_values(self._reader.values_in(batch)):
+        for _, tensor, _ in self._reader.bad_values(self._reader.given_in(batch)):
             if origin := self.tracer.origins.of(tensor):
                 self._reports.note_in_batch(origin, _checksum(tensor))
 

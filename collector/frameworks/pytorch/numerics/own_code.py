@@ -3,6 +3,7 @@
 An extension's kernel, a Triton kernel or a numpy view writes to a tensor unseen. The value then has
 no origin, and the next operator to read it would be named. So modules' inputs and outputs are
 checked: what is bad there and has no origin was written by the module that ran until then.
+That holds only if all that it was given could be checked, and nothing else in its reach is bad.
 """
 
 import inspect
@@ -10,8 +11,8 @@ import threading
 from typing import Any
 
 import attrs
-import numpy as np
 
+from collector.frameworks.pytorch.numerics.contents import Contents, contents_of
 from collector.frameworks.pytorch.numerics.module_checks import Ends
 from collector.frameworks.pytorch.numerics.origins import Origin, likeliest
 from collector.frameworks.pytorch.numerics.source_location import Location
@@ -49,11 +50,12 @@ class OwnCode:
     def enter(self, module: Any, location: Location, arguments: Any) -> Ends:
         """Call it, and what it returns, inside an `Unseen` block."""
         running, depth = self._thread.running, len(self._thread.running)
-        given = self._reader.values_in(arguments[:-1]) | self._reader.values_in(arguments[-1])
+        contents = contents_of(dict(enumerate(arguments[:-1])) | arguments[-1])
+        given = self._reader.parts_of(contents.tensors)
         caller = running[-1] if running else None
         bad_inputs = [self._origin(caller, *each, location) for each in self._bad_in(given)]
-        if any(isinstance(n, np.ndarray) for n in (*arguments[:-1], *arguments[-1].values())):
-            bad_inputs.append(None)  # which is not checked, and may bring one in
+        if not _is_all_read(contents, given):
+            bad_inputs.append(None)  # what is not checked may bring one in
         call = _Running(module, location, given, bad_inputs)
 
         def leave(result: Any) -> None:
@@ -80,6 +82,8 @@ class OwnCode:
         if earlier:  # its kernel may only have passed that on
             if origin is None and (origin := likeliest(earlier)):
                 origins.trace(tensor, origin)
+        elif self._can_reach_a_bad_value(call.module):
+            return origin
         elif origin is None:
             is_handed_on = at.module != path
             where = at._replace(module=path) if is_handed_on else _at_forward(call)
@@ -92,6 +96,20 @@ class OwnCode:
             origin.notes["seen"] = f"On that line {origin.operator} was the first to read it."
             origin.cause, origin.operator = nans.OWN_CODE, path
         return origin
+
+    def _can_reach_a_bad_value(self, module: Any) -> bool:
+        """In an attribute, a part or a global, where it may have been before the call."""
+        contents = contents_of(module, through_code=True)
+        if contents.is_cut_short or contents.has_bad_number or not contents.arrays_are_finite():
+            return True
+        return bool(self._bad_in(self._reader.parts_of(contents.tensors)))
+
+
+def _is_all_read(contents: Contents, read: Tensors) -> bool:
+    """Whether `read` is all that could hold a bad value."""
+    unread = (each for key, each in contents.tensors.items() if key not in read)
+    has_more = contents.has_opaque or contents.is_cut_short or contents.has_bad_number
+    return not (has_more or contents.arrays or any(n.dtype.is_floating_point for n in unread))
 
 
 def _at_forward(call: _Running) -> Location:

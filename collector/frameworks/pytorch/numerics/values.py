@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from collector.frameworks.pytorch.numerics.contents import contents_of
 from collector.frameworks.pytorch.operators.calls import Tensors, all_tensors_in, is_plain
 
 _SPARSE = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
@@ -101,7 +102,14 @@ class Reader:
 
     def values_in(self, value: Any, key: str = "") -> Tensors:
         """The `local` parts of `all_tensors_in`."""
-        parts = ((place, self.local(each)) for place, each in all_tensors_in(value, key).items())
+        return self.parts_of(all_tensors_in(value, key))
+
+    def given_in(self, value: Any) -> Tensors:
+        """As `values_in`, and in objects too. For a batch, or for a module's arguments."""
+        return self.parts_of(contents_of(value).tensors)
+
+    def parts_of(self, tensors: Tensors) -> Tensors:
+        parts = ((place, self.local(each)) for place, each in tensors.items())
         return {place: part for place, part in parts if part is not None}
 
     def norms(self, tensors: Sequence[Any]) -> list[float]:
