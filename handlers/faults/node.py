@@ -76,7 +76,7 @@ class _Client:
         self.has_raised = False
         self.suspects: dict[str, Any] = {}  # of an error of its device
         self.reports = 0
-        self.watch = Watch(context)
+        self.watch = Watch(context, self.invocation.parents)
         self.hang: tuple[int, int] | None = None  # while it lasts: its number, and when it began
         self.hang_reported_ns: int | None = None  # of the latest one
         self.unsent = Totals()
@@ -199,7 +199,7 @@ class Faults(Node):
         ledger.waits_for_its_device = client.has_a_device and _is_in_a_wait(open_spans, watch)
         has_unchosen_steps = options.steps is not None and client.unsent.spans_filtered > 0
         has_steps = recent.has_steps or has_unchosen_steps
-        watch.add_workers(self._children(context))
+        watch.add_workers(self._children(context), options.hang_timeout)
         stall = watch.stall(open_spans, options.hang_timeout, has_steps or not ledger.is_empty)
         if stall is None or client.hang is not None:
             return
@@ -217,7 +217,7 @@ class Faults(Node):
         details["after_step"] = recent.step_before(open_spans)
         stacks = [*stack_text.stacks(watch.stacks), *self._busy_workers(context)]
         if watch.waits_for_processes:
-            workers = self._children(context)
+            workers = watch.awaited_among(self._children(context))
             children = (each for n in workers for each in stack_text.child(n.stacks, n.pid))
             stacks += itertools.islice(children, MAX_CHILDREN)
         details |= await _with_sources(stacks, context)

@@ -33,6 +33,11 @@ _WAITS_FOR_PROCESSES = re.compile(
     r"/multiprocessing/(pool\.py:|(process|spawn)\.py:\d+ in join$)|/concurrent/futures/_base\.py:"
     rf"|/subprocess\.py:\d+ in (wait|communicate)$|{_GATHERS}"
 )
+_WAITS_FOR_A_MESSAGE = re.compile(r"/multiprocessing/(queues|connection|synchronize)\.py:")
+_SERVES_A_POOL = re.compile(
+    r"/multiprocessing/pool\.py:\d+ in worker$| in _process_worker$"
+    r"|/concurrent/futures/thread\.py:\d+ in _worker$|/anyio/_backends/.* in run$"
+)
 _WAITS_ON_A_CONDITION = re.compile(r"/threading\.py:\d+ in wait$")
 # The inner ends of the stacks of idle servers and workers, a frame on each line.
 _SELECTS = r"\n.*/selectors\.py:\d+ in select"
@@ -62,6 +67,9 @@ class Signs:
     is_exiting: bool = False
     waiting_for_children: tuple[int, ...] = ()  # the threads that are in `waitpid`
     has_busy_children: bool = False
+    # Whom a thread waits for, by its id, where that is known: other threads' ids, or a pid.
+    joined_threads: dict[int, tuple[int, ...]] = attrs.Factory(dict)
+    awaited_children: dict[int, int] = attrs.Factory(dict)
 
 
 def is_whole(text: str) -> bool:
@@ -75,7 +83,7 @@ def signs(text: str) -> Signs:
         with contextlib.suppress(msgspec.DecodeError, RecursionError):
             found = msgspec.json.decode(line[1], type=Signs)
     if re.search(r"^Timeout\b", text, re.MULTILINE):  # no Python code has run since they were told
-        return attrs.evolve(found, busy_threads=())
+        return attrs.evolve(found, busy_threads=(), joined_threads={}, awaited_children={})
     return found
 
 
@@ -86,7 +94,24 @@ def waits_for_threads(frames: list[str]) -> bool:
 
 def waits_for_processes(frames: list[str]) -> bool:
     innermost = frames[-4:]
+    if any(map(_WAITS_FOR_A_MESSAGE.search, frames[-2:])):
+        # A data loader's wait is for its own workers, whatever other children do.
+        return not any("/torch/utils/data/" in each for each in frames[-8:])
     return any(map(_WAITS_FOR_PROCESSES.search, innermost))
+
+
+def waits_for_anybody(frames: list[str]) -> bool:
+    """Whether it waits for the work of other threads or processes."""
+    return waits_for_threads(frames) or waits_for_processes(frames) or waits_on_a_condition(frames)
+
+
+def is_in_a_collective(frames: list[str]) -> bool:
+    return any("/torch/distributed/" in each for each in frames[-1:])
+
+
+def serves_a_pool(frames: list[str]) -> bool:
+    """Such a thread or process works only on tasks that it is handed."""
+    return any(map(_SERVES_A_POOL.search, frames))
 
 
 def waits_for_a_cell(frames: list[str]) -> bool:

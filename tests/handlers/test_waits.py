@@ -4,17 +4,23 @@ import textwrap
 
 import pytest
 from collector.handlers.faults import stack_text
+from collector.handlers.faults.streaks import Streaks
 
 from tests.handlers.test_faults import reports
 from tests.support import Service, eventually, tell
 
 WORK = """
-import http.server, os, select, signal, sys, threading
+import ctypes, http.server, multiprocessing, os, select, signal, sys, threading, time
 def work():
     print(flush=True)
     while not select.select([sys.stdin], [], [], 0.05)[0]:
         with collector.span("work"): pass
     signal.pause()
+def fork():
+    if not (child := os.fork()):
+        ctypes.CDLL(None).prctl(1, signal.SIGKILL)
+        work()
+    return child
 def collective(seq):
     attributes = {"group": "0", "seq": seq, "group_size": 2}
     return collector.span("c10d::barrier", kind="op", attributes=attributes)
@@ -22,12 +28,8 @@ collector.flush()
 with collector.step(): pass
 """
 WAITS = {
-    "waitpid": """
-        if not (child := os.fork()):
-            import ctypes; ctypes.CDLL(None).prctl(1, signal.SIGKILL)
-            work()
-        os.waitpid(child, 0)
-    """,
+    "waitpid": "os.waitpid(fork(), 0)",
+    "queue": "fork(); multiprocessing.SimpleQueue().get()",
     "barrier": "with collective(1): pass\nwork()",
     "server": """
         server = http.server.HTTPServer(("127.0.0.1", 0), None)
@@ -45,19 +47,58 @@ def test_a_wait_is_a_hang_only_once_the_work_has_stopped(tmp_path):
         jobs = [service.job(WORK + textwrap.dedent(code), run=name) for name, code in WAITS.items()]
         in_barrier = "with collective(1): pass\nwith collective(2): print(flush=True); input()"
         waiting = service.job(WORK + in_barrier, run="barrier", RANK="1")
-        for job in (*jobs, waiting):
+        polling = service.job(WORK + "fork()\nwhile True: time.sleep(0.1)", run="poll")
+        for job in (*jobs, waiting, polling):
             job.stdout.readline()
         service.job(WORK + "input()", run="stuck")
         eventually(lambda: reports(service.output / "stuck"))  # all others have waited for longer
         assert [each for name in WAITS for each in reports(service.output / name)] == []
+        assert eventually(lambda: reports(service.output / "poll"))[0]["may_be_slow"]
         for job in jobs:
             tell(job)
-        [parent], [_] = (
-            eventually(lambda n=n: reports(service.output / n)) for n in ("waitpid", "server")
+        [parent], [_], [_] = (
+            eventually(lambda n=n: reports(service.output / n))
+            for n in ("waitpid", "queue", "server")
         )
         assert "It waits for its child" in parent["causes"][0]
         [held] = eventually(lambda: [n for n in reports(service.output / "barrier") if n["rank"]])
         assert held["collectives"][0]["ranks"] == [0]
+
+
+BESIDE_A_HEARTBEAT = """
+import select, subprocess, threading
+def work():
+    while not select.select([0], [], [], 0.05)[0]:  # until the test closes it
+        with collector.span("work"): pass
+def rest():
+    select.select([0], [], [])
+def start(target):
+    (started := threading.Thread(target=target, daemon=True)).start()
+    return started
+collector.flush()
+with collector.step(): pass
+"""
+STUCK = {
+    "thread": "start(work); start(rest).join()",
+    "child": "start(work); subprocess.run(['cat'])",
+}
+
+
+def test_a_heartbeat_does_not_excuse_a_wait_for_something_else(tmp_path):
+    with Service(tmp_path, "--hang-timeout", 0.5) as service:
+        for name, code in STUCK.items():
+            service.job(BESIDE_A_HEARTBEAT + code, run=name)
+        for name in STUCK:
+            [report] = eventually(lambda n=name: reports(service.output / n))
+            assert report["kind"] == "hang" and not report["may_be_slow"]
+
+
+def test_work_is_new_to_a_wait_if_it_began_with_it_or_after_a_rest():
+    streaks, heartbeat, evaluator = Streaks(), 1, 2
+    for second in range(21):
+        latest_s = {heartbeat: second, evaluator: second if second >= 19 else min(second, 5)}
+        streaks.update({who: s * 10**9 for who, s in latest_s.items()}, timeout_s=4)
+    assert [streaks.is_new(who, 20 * 10**9) for who in (heartbeat, evaluator)] == [False, True]
 
 
 def frames(*places):

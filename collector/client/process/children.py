@@ -21,8 +21,10 @@ class Children:
         self._looked_ns = 0
         self._used_s: dict[int, float] = {}
 
-    def compute_since_last_poll(self) -> bool:
-        now_ns, used_s, pending = time.monotonic_ns(), dict[int, float](), _children_of(os.getpid())
+    def compute_since_last_poll(self, pids: list[int] | None = None) -> bool:
+        """Of these children and their descendants, or of all."""
+        now_ns, used_s = time.monotonic_ns(), dict[int, float]()
+        pending = list(pids or _children_of(os.getpid()))
         while pending and len(used_s) < MAX_DESCENDANTS:
             pid = pending.pop()
             # Its time in user and kernel mode, and that of the children which it has waited for.

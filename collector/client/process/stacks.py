@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from collector.client.process import busy_threads, children, forks, unpatched
+from collector.client.process import busy_threads, children, forks, unpatched, waits
 from collector.client.process.descriptors import Descriptor, number_of
 from collector.client.process.interrupts import ignoring
 from collector.client.process.threads import FATAL, Flag, own_threads, signals_blocked, start_thread
@@ -107,13 +107,17 @@ class Stacks:
             each.ident: (busy_threads.native_id(each), each.name) for each in threading.enumerate()
         }
         waiting = [n for n, _ in threads.values() if n and children.waits_for_a_child(n)]
+        joined, awaited = waits.awaited()
+        pids = list(awaited.values()) if awaited.keys() >= set(waiting) else None
         threads.update(own_threads.copy().items())
         signs = {
             "busy_threads": self._busy.since_last_poll(),
             "unrecorded": self.count_unrecorded(),
             "is_exiting": busy_threads.is_exiting(),
             "waiting_for_children": waiting,
-            "has_busy_children": bool(waiting) and self._children.compute_since_last_poll(),
+            "has_busy_children": pids != [] and self._children.compute_since_last_poll(pids),
+            "joined_threads": joined,
+            "awaited_children": awaited,
         }
         os.ftruncate(fd, 0)
         os.lseek(fd, 0, os.SEEK_SET)
