@@ -3,13 +3,16 @@
 A *start* is what was started as one: the workers of one torchrun in one round, or else a process
 with its helpers. Starts that can meet, and whose ranks differ, are one *attempt*. Attempts are one
 *job* if they have a torchrun in common, or if Slurm has requeued it. So a rank that is taken a
-second time by anything else begins another job.
+second time by anything else begins another job. That holds inside a start too, as for a sweep in
+forks, or a trainer that runs another training.
 
 torchrun's own count of restarts cannot number the attempts. Each host's torchrun counts only the
 failures that it has seen, and none counts a restart for a host that has joined.
 """
 
 import collections
+import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
@@ -73,6 +76,8 @@ class _Process(NamedTuple):
     told: Invocation
     is_helper: bool  # of a DataLoader, or of `multiprocessing`
     place: int  # its rank, also if only its process group has given it one
+    group_size: int  # of its first process group, or 0
+    is_data_worker: bool
 
     def relative(self, pid: int) -> Hashable:
         """What names a process of its host. In containers, pids repeat."""
@@ -92,8 +97,11 @@ class _Start:
     seats: dict[Hashable, Hashable] = attrs.Factory(dict)
     agents: set[Hashable] = attrs.Factory(set)
     leads: bool = False  # it has steps or collectives, or is torchrun's
+    is_alone: bool = False  # a training that a rank has run on the side, and that meets no other
 
     def admits(self, other: "_Start") -> bool:
+        if self.is_alone or other.is_alone:
+            return False
         is_free = all(self.seats.get(seat, who) == who for seat, who in other.seats.items())
         return is_free and self.agents.isdisjoint(other.agents) and self.told.may_meet(other.told)
 
@@ -115,6 +123,10 @@ def _jobs(dataset: Dataset) -> list[Job]:
         return not record.imported and (leaders is None or record.client in leaders)
 
     starts = [*_starts_by_torchrun(processes), *_other_starts(processes, leads)]
+    if any(_has_a_rank_twice(_trainers(each.members)) for each in starts):
+        stepping = set(_span_counts(dataset, "step"))
+        talking = functools.cache(lambda: set(_span_counts(dataset, "communication")))
+        starts = [part for each in starts for part in _trainings(each, stepping, talking)]
     order = {each.record.client: at for at, each in enumerate(processes)}
 
     def began(start: _Start) -> int:
@@ -137,30 +149,32 @@ def _jobs(dataset: Dataset) -> list[Job]:
 def _processes(dataset: Dataset) -> list[_Process]:
     """In the order they began."""
     told = {client: n for folder in dataset.folders for client, n in invocations(folder).items()}
-    helpers, places = set(), dict[int, int]()
+    helpers, groups = collections.defaultdict(set), dict[int, tuple[int, int]]()
     for fact in dataset.stored("facts").to_pylist():
         if fact["name"] in (names.ROLE, names.STARTED_BY):
-            helpers.add(fact["client"])
-        elif fact["name"] == names.GROUPS and fact["client"] not in places:
-            places[fact["client"]] = _first_place(fact["value"])
+            helpers[fact["client"]].add(fact["name"])
+        elif fact["name"] == names.GROUPS and fact["client"] not in groups:
+            groups[fact["client"]] = _first_group(fact["value"])
     every, latest_ns = [], 0
     for record in dataset.clients:
         own = told.get(record.client, Invocation())
         # One that does not tell its time is taken to follow the one that joined before it.
         latest_ns = own.since_ns + record.clock_offset_ns if own.since_ns else latest_ns
-        place = record.rank or places.get(record.client, 0)
+        (size, place), marks = groups.get(record.client, (0, 0)), helpers[record.client]
         own = attrs.evolve(own, since_ns=latest_ns)
-        every.append(_Process(record, own, record.client in helpers, place))
+        every.append(
+            _Process(record, own, bool(marks), record.rank or place, size, names.ROLE in marks)
+        )
     return sorted(every, key=lambda each: each.told.since_ns)
 
 
-def _first_place(text: str) -> int:
-    """A process's rank in its first process group, which is the one of all ranks."""
+def _first_group(text: str) -> tuple[int, int]:
+    """The size of a process's first process group, which is of all ranks, and its rank in that."""
     try:
         groups = msgspec.json.decode(text, type=dict[str, tuple[int, int]])
     except (msgspec.DecodeError, TypeError, RecursionError):
-        return 0
-    return next((place for _, place in groups.values()), 0)
+        return 0, 0
+    return next(iter(groups.values()), (0, 0))
 
 
 def _span_counts(dataset: Dataset, *kinds: str) -> collections.Counter[int]:
@@ -218,6 +232,82 @@ def _other_starts(processes: list[_Process], leads: Callable[[_Process], bool]) 
         if leads(each) and (told.parents or not each.is_helper):
             start.seats[each.place], start.leads = key, True
     return list(starts.values())
+
+
+def _trainers(processes: list[_Process]) -> list[_Process]:
+    """Those whose steps would be a rank's."""
+    return [each for each in processes if not (each.is_data_worker or each.record.imported)]
+
+
+def _has_a_rank_twice(processes: list[_Process]) -> bool:
+    return len({(n.key, n.place) for n in processes}) > len({n.place for n in processes})
+
+
+def _trainings(start: _Start, stepping: set[int], talking: Callable[[], set[int]]) -> list[_Start]:
+    """Divides a start, so that no rank of a part has two processes with steps."""
+    steppers = [each for each in _trainers(start.members) if each.record.client in stepping]
+    if not _has_a_rank_twice(steppers):
+        return [start]
+    by_key = {each.key: each for each in reversed(steppers)}
+
+    def is_alone(process: _Process) -> bool:
+        above = (by_key.get(process.relative(pid)) for pid in process.told.parents)
+        is_nested = any(each and each.place == process.place for each in above)
+        return is_nested and process.group_size < 2 and process.record.client not in talking()
+
+    alone = {key: each for key, each in by_key.items() if is_alone(each)}
+    ranks = [each for each in steppers if by_key[each.key] is each and each.key not in alone]
+    leader_of = _leaders(ranks) | alone
+    leaders = {each.key: each for each in leader_of.values()}
+
+    def leader(process: _Process) -> _Process:
+        relatives = [process.key, *map(process.relative, process.told.parents)]
+        for key in relatives[: 1 if process.group_size else None]:
+            if key in leader_of:
+                return leader_of[key]
+        return min(leaders.values(), key=lambda each: _distance(process, each))
+
+    parts: dict[Hashable, _Start] = {}
+    for each in start.members:
+        first = leader(each)
+        # Only the first is what torchrun has started, and starts again.
+        told = attrs.evolve(first.told, restarts="0") if start.agents else first.told
+        part = parts.setdefault(first.key, _Start(told, leads=True, is_alone=first.key in alone))
+        part.members.append(each)
+        if each.told.id and not start.agents:
+            part.seats[each.record.host, each.place] = each.told.id
+        if each.key in by_key:
+            part.seats[each.place] = each.key
+    main = parts[leader(steppers[0]).key]
+    main.told, main.agents = start.told, start.agents
+    return list(parts.values())
+
+
+def _leaders(steppers: list[_Process]) -> dict[Hashable, _Process]:
+    """For each, the process that stands for its training: one of the rank that has the most."""
+    by_place = collections.defaultdict(list)
+    for each in sorted(steppers, key=lambda each: each.place):
+        by_place[each.place].append(each)
+    leaders = max(by_place.values(), key=len, default=[])
+    leader_of = {each.key: each for each in leaders}
+    for own in (each for each in by_place.values() if each is not leaders):
+        taken = set()
+        for each, leader in sorted(itertools.product(own, leaders), key=lambda n: _distance(*n)):
+            if each.key not in leader_of and leader.key not in taken:
+                leader_of[each.key] = leader
+                taken.add(leader.key)
+    return leader_of
+
+
+def _distance(process: _Process, other: _Process) -> tuple[int, ...]:
+    """Least for ranks of one process group. Its name does not tell, as every job has a group 0."""
+    own, theirs = process.told, other.told
+    return (
+        not own.may_meet(theirs),
+        process.group_size not in (0, other.group_size),
+        own.parents[:1] != theirs.parents[:1] and own.parents[:1] != (other.record.pid,),
+        abs(own.since_ns - theirs.since_ns),
+    )
 
 
 def _into_attempts(starts: list[_Start]) -> list[_Start]:

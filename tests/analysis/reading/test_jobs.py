@@ -31,6 +31,11 @@ def worker(pid, rank, agent, restarts=0, size=2, port=1, **told):
     return process(pid, rank, **{"agent": agent, "worker": pid} | meeting | told)
 
 
+def spawned(pid, rank):
+    facts = {"started by": "multiprocessing", "groups": json.dumps({"0": [2, rank]})}
+    return process(pid, rank, parents=[9], facts=facts)
+
+
 DATA_WORKER = {"steps": 0, "facts": {"role": "data worker"}}
 POOL = {"facts": {"started by": "multiprocessing"}}
 SLURM = {"slurm_step": "7.0"}
@@ -45,8 +50,35 @@ CASES = {
         [process(2, steps=0, command="sweep.py"), process(3, parents=[2]), process(4, parents=[2])],
         [[[2, 3]], [[4]]],
     ),
-    "mp.spawn": ([process(n, parents=[9], **POOL) for n in (10, 11)], [[[10, 11]]]),
-    "rank 0 starts the others": ([process(2), process(3, parents=[2], command="x")], [[[2, 3]]]),
+    "mp.spawn": ([spawned(10, 0), spawned(11, 1)], [[[10, 11]]]),
+    "mp.spawn, twice": (
+        [process(9, steps=0), spawned(10, 1), spawned(11, 0), spawned(20, 1), spawned(21, 0)],
+        [[[9, 10, 11]], [[20, 21]]],
+    ),
+    "a trainer that runs mp.spawn": (
+        [process(9), spawned(10, 1), spawned(20, 0)],
+        [[[9]], [[10, 20]]],
+    ),
+    "forks that each train, one with a data worker": (
+        [
+            *(process(n, parents=[9], **POOL) for n in (10, 11)),
+            process(12, parents=[10, 9], **DATA_WORKER),
+        ],
+        [[[10, 12]], [[11]]],
+    ),
+    "a trainer that runs another": (
+        [process(2), process(3, parents=[2], command="x")],
+        [[[2]], [[3]]],
+    ),
+    "torchrun's workers each run a training": (
+        [
+            *(worker(2 + n, n, "a") for n in (0, 1)),
+            *(worker(4 + n, n, "a", worker=2 + n, parents=[2 + n]) for n in (0, 1)),
+            *(worker(6 + n, n, "a", restarts=1) for n in (0, 1)),
+        ],
+        [[[2, 3], [6, 7]], [[4]], [[5]]],
+    ),
+    "rank 0 starts the others": ([process(2), process(3, 1, parents=[2], command="x")], [[[2, 3]]]),
     "ranks that only their group tells": (
         [process(2 + n, facts={"groups": json.dumps({"0": [2, n]})}) for n in (0, 1)],
         [[[2, 3]]],
