@@ -22,6 +22,9 @@ GPU_UUIDS = "gpu uuids"  # JSON: its number for each NVIDIA GPU in use, by UUID.
 GROUPS = "groups"  # JSON: the size of each process group that it has joined, and its rank in that
 HOOK = "hook"  # which observer saw the operators
 INVOCATION = "invocation"  # JSON: how the process was started, as `invocations.py` has it
+LOADED = (
+    "loaded"  # JSON: a hash that stands for a `file` that it has loaded, and `ns` since the epoch
+)
 LOST_KERNELS = "lost kernels"  # how many launches of one window have no kernel
 LINES = "lines"  # BY_FUNCTION for a trace, whose stacks have only the lines of definitions
 PARTIAL_STEP = "partial step"  # the number of one that a trace's end has cut short or drawn out
@@ -32,6 +35,7 @@ NAN_SEARCH = "nan search"  # the level at which the job was searched
 OVERDUE_LAUNCHES = "overdue launches"  # JSON: those that have long had no kernel, under CUPTI
 OVERHEAD = "overhead"  # JSON: the `percent`, and `since_ns`, when operators were first left out
 ROLE = "role"  # of a process that serves another: DATA_WORKER
+SAVED = "saved"  # JSON: as LOADED, for a file that it has saved
 SETTINGS = "settings"  # JSON: versions, threads, the device, and some settings. The last row counts
 SKIPPED_STEP = "skipped step"  # the number of one whose update a gradient scaler left out
 TRACER = "tracer"  # CUPTI once our client collects every kernel, and empty when it steps aside

@@ -16,7 +16,10 @@ def restarts(model: Model) -> Results:
     if len(every := model.once(attempts)) < 2:
         return
     text = f"The job took {len(every):,} attempts"
-    text += f", and lost {duration(lost_ns(every))} to restarts." if lost_ns(every) else "."
+    at_least = "at least " * any(each.redone_steps is None for each in every)
+    text += (
+        f", and lost {at_least}{duration(lost_ns(every))} to restarts." if lost_ns(every) else "."
+    )
     worked_ns = sum(int(np.ptp(n.loops[0].steps.windows.extent)) for n in every if n.loops)
     whole_ns = worked_ns + sum(each.downtime_ns or 0 for each in every)
     yield Finding(
@@ -38,6 +41,13 @@ def _told(attempt: Attempt) -> str:
     text += f" Downtime: {duration(attempt.downtime_ns)}."
     if not attempt.steps:
         return text
+    if attempt.least_redone_steps:
+        least = f"at least {attempt.least_redone_steps:,}, in {duration(attempt.least_redone_ns)}"
+        return f"{text} Done twice: {least}. Which checkpoint it resumed from is not known."
+    if attempt.least_redone_steps is not None:
+        return (
+            f"{text} How many were done twice is not known, nor which checkpoint it resumed from."
+        )
     if attempt.redone_steps is None:
         return f"{text} How many were done twice is not known: no checkpoint was seen."
     return f"{text} Done twice: {attempt.redone_steps:,}, in {duration(attempt.redone_ns or 0)}."

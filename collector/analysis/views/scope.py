@@ -70,7 +70,8 @@ def scope(model: Model) -> str:
     text += "" if first.loop.steps.is_on_the_host else ", as the device's kernels have them"
     left_out = chosen.only(~np.isin(chosen.rows, model.past_warm_up[0].rows))
     is_partial = chosen.loop.steps.is_partial[left_out.rows]
-    warm_up = left_out.only(~is_partial)
+    # Ranks warm up at their own pace, and a step that any of them has judged is covered.
+    warm_up = left_out.only(~is_partial & ~np.isin(left_out.numbers, numbers))
     if earlier := len(_numbers(model.past_warm_up)) - len(numbers):
         text += (
             f", the latest. Slow steps were also looked for in {counted(earlier, 'earlier step')}"

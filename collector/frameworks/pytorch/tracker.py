@@ -14,6 +14,7 @@ from collector.client.instrument import (
     Lock,
     OpenSpan,
 )
+from collector.frameworks.pytorch.checkpoint_files import CheckpointFiles
 from collector.frameworks.pytorch.device import graphs
 from collector.frameworks.pytorch.device.kernels import Kernels
 from collector.frameworks.pytorch.flight_recorder import FlightRecorder
@@ -79,6 +80,7 @@ class Tracker:
             on_put_off=self.windows.pass_over,
             on_resume=self._resume_step,
         )
+        self.files = CheckpointFiles(instrument)
         self.queues = LoaderQueues()
         self._generations = Generations(self._range)
         self._compiles = Compiles(instrument)

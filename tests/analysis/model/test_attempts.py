@@ -13,12 +13,15 @@ from tests.support import cli, cli_json, rows
 PEER_IS_GONE = "RuntimeError: [gloo/transport/tcp/pair.cc] Connection closed by peer"
 
 
-def attempt(number, numbers, *, saves_in=None, fault=None, late_ms=0, counter="restarts"):
+def attempt(number, numbers, *, saves_in=None, files=(), fault=None, late_ms=0, counter="restarts"):
     """Attempts begin 10 s apart. Each step ends with a collective, after 90 ms at the latest."""
 
     def run(client):
         client.add_row("facts", name="invocation", value=json.dumps({counter: str(number)}))
         at = number * 10_000 * MS
+        for name, file, ms in files:
+            told = {"file": file, "ns": at + ms * MS}
+            client.add_row("facts", name=name, value=json.dumps(told))
         for step in numbers:
             client.add_spans("step", [at], 100 * MS, kind="step", step=step)
             came = (50 + late_ms) * MS
@@ -39,7 +42,7 @@ def attempt(number, numbers, *, saves_in=None, fault=None, late_ms=0, counter="r
 
 @pytest.mark.parametrize(
     ("saves_in", "resumed", "redone"),
-    [(None, range(20, 60), 10), (25, range(40), 5), (None, range(40), None)],
+    [(None, range(20, 60), 10), (None, range(40), None)],
 )
 @pytest.mark.parametrize("counter", ["restarts", "requeues"])
 def test_each_attempt_has_its_steps_and_what_was_done_twice(counter, saves_in, resumed, redone):
@@ -51,6 +54,24 @@ def test_each_attempt_has_its_steps_and_what_was_done_twice(counter, saves_in, r
     [finding] = [each for each in run.findings if each.kind == "restart"]
     assert finding.cost_ns == (7000 + 100 * (redone or 0)) * MS
     assert cli_json("summary", run.path)["steps"] == len(rows(run, "steps")) == 70
+
+
+@pytest.mark.parametrize(
+    ("loads", "redone", "told"),
+    [
+        ({"resume": -5, "cache": -9, "best": 3000}, 20, "twice: 20, in 2.00 s"),
+        ({"resume": -5, "best": -5}, None, "at least 10, in 1.00 s"),
+        ({"cache": -9}, None, "at least 5, in 500 ms"),
+    ],
+    ids=["one checkpoint", "two", "none"],
+)
+def test_only_what_the_next_attempt_loads_shows_what_was_done_twice(loads, redone, told):
+    saves = [("saved", "cache", -1), ("saved", "resume", 1001), ("saved", "best", 2001)]
+    resumed = attempt(1, range(40), files=[("loaded", *each) for each in loads.items()])
+    run = written(attempt(0, range(30), saves_in=25, files=saves), resumed, ranks=[0, 0])
+    assert rows(run, "attempts")[0]["Redone Steps"] == redone
+    [finding] = [each for each in run.findings if each.kind == "restart"]
+    assert told in finding.evidence[0] and ("at least" in finding.text) == (redone is None)
 
 
 @pytest.mark.parametrize("ending", ["SIGTERM", PEER_IS_GONE])
