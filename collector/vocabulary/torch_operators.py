@@ -28,11 +28,11 @@ ON_META = '"device": "meta"'
 # A live convolution's `details` have its images' layouts, as {"layouts": "channels_last;;"}.
 CHANNELS_FIRST, CHANNELS_LAST = "channels_first", "channels_last"
 
-# The FLOPs of these depend on inputs that are no tensors. Their labels' `details` have those, as
+# What these do depends on inputs that are no tensors. Their labels' `details` have those, as
 # {"values": ";;[2, 2];False"}.
 WITH_TELLING_VALUES = re.compile(
     r"aten::(convolution|_scaled_dot_product_(?!.*_math)|_(flash|efficient|cudnn)_attention_)"
-    r"|(flash|torch)_attn::"
+    r"|(flash|torch)_attn::|aten::_softmax$"
 )
 
 # Matrix products, and where the two factors are among their inputs. If one is sparse, the label's

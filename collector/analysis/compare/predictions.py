@@ -19,6 +19,7 @@ class Prediction:
     where: str | None
     saving: Saving
     is_gone: bool
+    now: str | None  # the cause of a finding of the same kind that only NEW has
     saved: float
     noise: float  # by which `saved` may be off
 
@@ -29,6 +30,7 @@ def predictions(base: Dataset, new: Dataset, both: tuple[Costs, Costs]) -> list[
     if not any(each.saving for each in before):
         return []
     left = {(each.kind, each.cause) for each in new.once(answer).findings}
+    came = dict(left - {(each.kind, each.cause) for each in before})
     return [
         Prediction(
             kind=each.kind,
@@ -36,6 +38,7 @@ def predictions(base: Dataset, new: Dataset, both: tuple[Costs, Costs]) -> list[
             where=each.user_where or each.where,
             saving=each.saving,
             is_gone=(each.kind, each.cause) not in left,
+            now=came.get(each.kind),
             saved=round(_saved(*both), 4),
             noise=round(noise(both[0].step_ns, both[1].step_ns) / both[0].step_ns.mean, 4),
         )

@@ -3,6 +3,7 @@
 It shows as a batched product, a softmax over its result, and a second product with that.
 """
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -28,6 +29,10 @@ from collector.intervals import Mask
 from collector.text.units import size
 
 MATH = "aten::_scaled_dot_product_attention_math"
+_NO_KNOWN_REASON = (
+    "Its shapes allow a fused kernel. So a backend is turned off, its mask needs a gradient, or "
+    "the last dimension of an input is not contiguous."
+)
 _DROPOUT = ("native_dropout", "bernoulli")
 _TRIANGLES = ("triu", "tril")
 _MASKING = ("masked_fill", "where", "add", *_TRIANGLES)
@@ -82,7 +87,18 @@ def _is_attention(first: Traffic, softmax: Traffic, last: Traffic) -> bool:
         return False
     scores = _key(softmax.largest)
     is_batched = len(first.output.shape) == 3
-    return is_batched and _key(first.output) == scores and scores in map(_key, last.inputs)
+    is_over_keys = softmax.values[1:2] in (
+        (),
+        ("",),
+        ("-1",),
+        (str(len(softmax.largest.shape) - 1),),
+    )
+    return (
+        is_batched
+        and is_over_keys
+        and _key(first.output) == scores
+        and scores in map(_key, last.inputs)
+    )
 
 
 def _may_share_a_line(calls: Calls, rows: Mask) -> Mask:
@@ -97,9 +113,11 @@ def _flaws(calls: Calls) -> Iterator[Flaw]:
     is_math = calls.is_under(calls.sample.labels.is_in("name", MATH))
     for among, words in ((~is_math, _by_hand), (is_math, _fallen_back)):
         attention = unfused(calls, among)
-        if attention.rows.any():
+        if attention.rows.any() and _can_be_fused(calls, attention):
             times_ns = _fused_ns(calls, attention)
             cause, what, advice, reason = words(calls, attention)
+            if reason == _NO_KNOWN_REASON:  # so nothing is sure to come of it
+                times_ns = float(calls["time_ns"][attention.rows].sum()), times_ns[1]
             scores = calls.at(slowest(calls, attention.softmaxes)).largest
             kept = f"Its scores are {scores.shape} {scores.dtype}, {size(scores.bytes)} a call."
             yield Flaw(
@@ -113,6 +131,13 @@ def _flaws(calls: Calls) -> Iterator[Flaw]:
                 evidence=(kept, reason),
                 is_a_default=words is _fallen_back and _has_dropout(calls, attention),
             )
+
+
+def _can_be_fused(calls: Calls, attention: Unfused) -> bool:
+    """A CPU has no fused backward pass for capped scores, or for a bias that is learned."""
+    backward = attention.rows & calls.is_backward
+    is_special = calls.is_named("tanh_backward", "sum")  # the second gives such a bias its gradient
+    return calls.is_on_a_device or not (backward & is_special).any()
 
 
 def _fused_ns(calls: Calls, attention: Unfused) -> tuple[float, float]:
@@ -144,10 +169,17 @@ def _has_dropout(calls: Calls, attention: Unfused) -> bool:
 
 def _by_hand(calls: Calls, attention: Unfused) -> tuple[str, str, str, str]:
     advice = (
-        "Call F.scaled_dot_product_attention(q, k, v), with is_causal=True or attn_mask for a "
-        'mask. In transformers, load the model with attn_implementation="sdpa".'
+        "Call F.scaled_dot_product_attention(q, k, v, scale=...), with your own factor, or 1 for "
+        "none, and with is_causal=True or attn_mask for a mask."
     )
-    reason = ""
+    reason, at = "", slowest(calls, attention.softmaxes)
+    line = calls.location(at).line
+    if calls.has_a_module(lambda each: each.type == "MultiheadAttention")[at]:
+        advice = "Call the MultiheadAttention with need_weights=False."
+    elif line and re.search(r"(^|/)transformers/", line.file):
+        advice = 'Load the model with attn_implementation="sdpa".'
+    elif len(calls.at(at).largest.shape) < 4:
+        advice += " Give each a dimension of heads first, as q[:, None] does, or it is not fused."
     if (attention.rows & calls.is_named("tanh")).any():
         advice = "Use torch.nn.attention.flex_attention under torch.compile, with a score_mod."
         reason = "It caps its scores with tanh, which scaled_dot_product_attention cannot."
@@ -188,9 +220,7 @@ def _reason(calls: Calls, attention: Unfused) -> tuple[str, str]:
     if query and calls.is_on_a_device and query[1] != key[1]:
         reason = "It has fewer key heads than query heads, which not every fused kernel takes."
         return reason, "Drop the mask for is_causal=True, or repeat_interleave k and v."
-    return (
-        "Its shapes allow a fused kernel. So a backend is turned off, its mask needs a gradient, "
-        "or the last dimension of an input is not contiguous.",
-        "Call it under sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]), "
-        "and torch says which. Take out any sdpa_kernel(SDPBackend.MATH).",
+    return _NO_KNOWN_REASON, (
+        "Take out any sdpa_kernel(SDPBackend.MATH), detach a mask that is not learned, and make "
+        "the last dimension of q, k and v contiguous."
     )

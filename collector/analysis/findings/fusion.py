@@ -33,21 +33,30 @@ _COMPILE = "torch.compile"
 
 
 class _Known(NamedTuple):
-    """A chain that has one operator of each of `has` is this function, written by hand."""
+    """A chain with one operator of each of `has` looks like this. Constants are not recorded."""
 
     name: str
     has: tuple[str, ...]
     fix: str
     is_fused_on_a_cpu: bool = True
+    is_along_rows: bool = False  # it reduces the last dimension
 
 
 _KNOWN = (
     _Known("GELU", ("tanh", "pow", "mul"), 'F.gelu(x, approximate="tanh")'),
     _Known("GELU", ("erf", "mul"), "F.gelu(x)"),
-    _Known("LayerNorm", ("mean var_mean", "sub", "rsqrt sqrt std"), "F.layer_norm"),
-    _Known("RMSNorm", ("mean", "rsqrt sqrt", "mul div"), "F.rms_norm", is_fused_on_a_cpu=False),
+    _Known(
+        "LayerNorm", ("mean var_mean", "sub", "rsqrt sqrt std"), "F.layer_norm", is_along_rows=True
+    ),
+    _Known(
+        "RMSNorm",
+        ("mean", "rsqrt sqrt", "mul div"),
+        "F.rms_norm",
+        is_fused_on_a_cpu=False,
+        is_along_rows=True,
+    ),
     _Known("a rotary embedding", ("neg", "cat", "mul"), _COMPILE),
-    _Known("softmax", ("exp", "sum", "div"), "F.softmax"),
+    _Known("softmax", ("exp", "sum", "div"), "F.softmax", is_along_rows=True),
 )
 
 
@@ -132,11 +141,10 @@ def _flaws(calls: Calls) -> Iterator[Flaw]:
     places = _by_function(calls, chains)[:SHOWN]
     places = [n for n in places if calls.share_of(n) >= Limit.SHOWN * calls.share_of(places[0])]
     known = [_known(calls, each) for each in places]
-    what = f"{known[0].name} is written by hand" if known[0] and len(places) == 1 else ""
     yield Flaw(
         kind=FUSION,
         cause="chains",
-        what=what[:1].upper() + what[1:] or "Chains of element-wise operators are not fused",
+        what="Chains of element-wise operators are not fused",
         rows=rows,
         changes=changed(calls, rows, *(left * calls["time_ns"]), host=(0.6, 0.2)),
         advice=_advice(calls, places, known),
@@ -156,21 +164,24 @@ def _by_function(calls: Calls, chains: list[_Chain]) -> list[Mask]:
 
 def _known(calls: Calls, rows: Mask) -> _Known | None:
     names = set(calls.each(lambda each: each.short_name)[rows & ~calls.is_backward])
-    return next((n for n in _KNOWN if all(names & set(part.split()) for part in n.has)), None)
+    shapes = {tuple(n.shape) for at in np.flatnonzero(rows).tolist() for n in calls.at(at).tensors}
+    reduces_rows = any(shape[-1] > 1 and (*shape[:-1], 1) in shapes for shape in shapes if shape)
+    fitting = (each for each in _KNOWN if reduces_rows or not each.is_along_rows)
+    return next((n for n in fitting if all(names & set(part.split()) for part in n.has)), None)
 
 
 def _described(calls: Calls, rows: Mask, known: _Known | None) -> str:
     is_told = rows & calls.is_in(*_LINKS)
     is_told &= ~calls.is_backward | calls.is_backward[is_told].all()
     names = ", ".join(list(dict.fromkeys(calls.each(lambda each: each.short_name)[is_told]))[:8])
-    what = f"{known.name} ({names})" if known else names or "casts"
-    return placed(f"{calls.share_of(rows):.0%} is {what}", hottest(calls, rows)._replace(text=None))
+    what = f"looks like {known.name} ({names})" if known else f"is {names}"
+    return placed(f"{calls.share_of(rows):.0%} {what}", hottest(calls, rows)._replace(text=None))
 
 
 def _advice(calls: Calls, places: list[Mask], known: list[_Known | None]) -> str:
     def fix(rows: Mask, its: _Known | None) -> str:
         if its and its.fix != _COMPILE and (calls.is_on_a_device or its.is_fused_on_a_cpu):
-            return f"write {its.name} as {its.fix}"
+            return f"if that is {its.name}, write it as {its.fix}"
         return f"put @torch.compile on {_function(hottest(calls, rows))}"
 
     if all((at := hottest(calls, each)).line != at.user_line for each in places):

@@ -22,6 +22,7 @@ _ADVICE = (
 )
 # What is left with channels last, at the most and at the least.
 _OF_NORMS, _OF_HOST_LAYERS = (0.9, 0.3), (0.92, 0.62)
+_VIEWS = ("aten::view", "aten::view_as", "aten::reshape", "aten::flatten")
 _OF_COPIES = (0.3, 0)
 
 
@@ -88,9 +89,20 @@ def _on_the_host(calls: Calls) -> Iterator[Flaw]:
 
 
 def reordering(calls: Calls) -> Mask:
-    """The copies that `contiguous` and `reshape` make of a transposed or sliced tensor."""
-    makers = calls.sample.labels.is_in("name", "aten::contiguous", "aten::reshape", "aten::flatten")
-    return calls.is_in(Family.COPY) & calls.is_under(makers) & ~unfused(calls).rows
+    """The copies of the job's own calls of `contiguous`. One that a view follows is needed."""
+    spans, labels = calls.sample.spans, calls.sample.labels
+    outer = calls["outer"]
+    is_wanted = labels.is_in("name", "aten::contiguous")[spans["label"][outer]]
+    if not (is_wanted := is_wanted & calls.is_in(Family.COPY) & ~calls.is_backward).any():
+        return is_wanted
+    operators = np.flatnonzero(labels.is_kind("op")[spans["label"]] & calls.sample.is_of_the_loop)
+    operators = operators[np.argsort(spans["start_ns"][operators], kind="stable")]
+    ends = spans["start_ns"][outer] + spans["duration_ns"][outer]
+    following = operators[
+        np.searchsorted(spans["start_ns"][operators], ends).clip(max=len(operators) - 1)
+    ]
+    is_needed = labels.is_in("name", *_VIEWS)[spans["label"][following]]
+    return np.asarray(is_wanted & ~is_needed & ~unfused(calls).rows)
 
 
 def _copies(calls: Calls) -> Iterator[Flaw]:

@@ -25,7 +25,8 @@ from collector.intervals import Mask
 from collector.vocabulary.frameworks import Call
 from collector.vocabulary.names import FOREACH
 
-_HAVE_FUSED = ("Adam", "AdamW", "SGD")
+_HAVE_FUSED, _TAKE_SPARSE = ("Adam", "AdamW", "SGD"), ("SGD", "Adagrad")
+_DENSE_GRADIENTS = ("aten::embedding_dense_backward", "aten::_embedding_bag_dense_backward")
 # A fused update takes so many times as long as the slowest pass, at the most and at the least.
 _OF_SLOWEST_PASS = (1.6, 0.7)
 _SPARSE_NS = 1_000_000  # that a sparse update may take besides, to sort its rows
@@ -94,16 +95,17 @@ def _whole_table(calls: Calls) -> Flaw | None:
     """The largest table of which a step reads few rows. A product with it would read them all."""
     looked_up: dict[tuple[int, ...], Mask] = {}
     labels = calls.sample.labels
-    for label in np.unique(calls["label"][calls.is_in(Family.LOOKUP)]).tolist():
+    is_lookup = calls.is_in(Family.LOOKUP) | calls.is_named("_embedding_bag")
+    for label in np.unique(calls["label"][is_lookup]).tolist():
         table = tuple(Inputs.parse(labels["shapes"][label].as_py() or "0", "", "").shapes[0])
         looked_up[table] = looked_up.get(table, False) | (calls["label"] == label)
     for table in sorted((each for each in looked_up if len(each) == 2), key=np.prod, reverse=True):
         lookups, sizes = looked_up[table], (list(table), list(table[::-1]))
         is_as_large = _has_a_shape(calls, sizes)
-        ids = calls.each(lambda it: it.inputs[-1].elements if it.inputs else 0)[lookups].sum()
+        ids = calls.each(lambda it: it.inputs[1].elements if it.inputs[1:] else 0)[lookups].sum()
         share_read = ids / _updates(calls) / max(table[0], 1)
         is_tied = (is_as_large & calls.is_in(*ARITHMETIC)).any()
-        is_dense = calls.is_under(labels.is_in("name", "aten::embedding_dense_backward"))
+        is_dense = calls.is_under(labels.is_in("name", *_DENSE_GRADIENTS))
         rows = (is_as_large & (calls.is_update | calls.is_backward)) | is_dense
         if share_read <= Limit.ROWS_READ and is_dense.any() and not is_tied:
             return _table_flaw(calls, rows & ~lookups, lookups, table, share_read)
@@ -128,15 +130,16 @@ def _table_flaw(
 ) -> Flaw:
     needed_ns = share_read * calls["time_ns"][rows].sum()
     most_ns = 10 * needed_ns + _SPARSE_NS * _updates(calls)
-    optimizer = "SGD" if _optimizer(calls) == "SGD" else "SparseAdam"
+    optimizer = name if (name := _optimizer(calls)) in _TAKE_SPARSE else "SparseAdam"
     return Flaw(
         kind=OPTIMIZER,
         cause="dense embedding",
         what="A whole embedding table gets a gradient and an update",
         rows=rows,
         changes=changed(calls, rows, most_ns, needed_ns),
-        advice=f"Make the table with sparse=True, and give it torch.optim.{optimizer}. Rows that "
-        f"are not read then get no momentum or weight decay. {CHANGES_NUMBERS}",
+        advice=f"Make the table with sparse=True, and give it a torch.optim.{optimizer} of its "
+        "own. A sparse gradient takes no weight decay or SGD's momentum, and must be left out of "
+        f"clip_grad_norm_. {CHANGES_NUMBERS}",
         location=hottest(calls, rows),
         evidence=(
             placed(

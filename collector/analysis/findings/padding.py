@@ -16,9 +16,10 @@ from collector.analysis.model.loop import StepSet
 from collector.analysis.model.model import Model
 from collector.analysis.model.roofline.calls import Calls
 from collector.analysis.model.roofline.replay import Change, Timeline
-from collector.analysis.model.roofline.traffic import Family, Traffic
+from collector.analysis.model.roofline.traffic import Family, Tensor, Traffic
 from collector.analysis.model.savings import Saving, timelines
 from collector.analysis.reading.columns import numbers, pick
+from collector.intervals import Mask
 from collector.vocabulary.activities import Activity
 
 _COUNTS = ("sequences", "width", "longest", "tokens")
@@ -53,7 +54,7 @@ def padding(model: Model) -> Results:
     if not len(model.whole.table("padding")) or not model.once(timelines):
         return
     calls = model.once(timelines)[0].calls
-    if (batches := _counted(calls.steps)) is None:
+    if (batches := _counted(calls.steps)) is None or _has_a_fixed_width(calls):
         return
     if batches.left(batches.longest) <= Limit.TO_THE_LONGEST:
         saving = saving_of(model, lambda each: _changes(each, is_sorted=False))
@@ -91,7 +92,41 @@ def _powers(calls: Calls, batches: _Batches) -> np.ndarray:
         sizes |= {(n[0], n[1]) for n in ids if len(n) == 2 and n[0] in batches.sequences}
     # Labels are shifted by one, and so are the inputs of some jobs.
     sizes |= {(sequences, width - 1) for sequences, width in sizes if width > 2}
-    return np.asarray(calls.each(lambda each: _power(each, sizes)) * ~calls.is_update)
+    is_its = ~calls.is_update & _is_before_a_decoder(calls)
+    return np.asarray(calls.each(lambda each: _power(each, sizes)) * is_its)
+
+
+def _embedded(calls: Calls) -> dict[int, Tensor]:
+    """By call, the embeddings of a batch of sequences."""
+    lookups = np.flatnonzero(calls.is_in(Family.LOOKUP) & ~calls.is_backward).tolist()
+    outputs = {row: calls.at(row).output for row in lookups}
+    return {row: each for row, each in outputs.items() if each and len(each.shape) == 3}
+
+
+def _has_a_fixed_width(calls: Calls) -> bool:
+    """Whether a layer takes each sequence's embeddings as one row, so that it needs that width."""
+    flat = [[n.shape[0], math.prod(n.shape[1:])] for n in _embedded(calls).values()]
+    takes_one = calls.each(lambda each: bool(each.inputs) and each.inputs[0].shape in flat)
+    return bool((takes_one & calls.is_in(Family.PRODUCT) & ~calls.is_backward).any())
+
+
+def _is_before_a_decoder(calls: Calls) -> Mask:
+    """A second sequence, which is embedded after the first layers, has a padding of its own."""
+    embedded, everything = _embedded(calls), np.ones(len(calls), bool)
+    if not embedded:
+        return everything
+    first, *others = embedded
+    layers = first + np.flatnonzero(calls.is_in(Family.PRODUCT)[first:])
+    # The next pass begins with the first lookup's site again.
+    again = next((row for row in others if calls["site"][row] == calls["site"][first]), len(calls))
+    batch, _, features = embedded[first].shape
+    for row in (each for each in others if len(layers) and layers[0] < each < again):
+        if embedded[row].shape[::2] == [batch, features]:
+            site = calls.steps.loop.locations.catalog.site
+            before = {site(each).modules for each in calls["site"][first:row].tolist()}
+            sites = [n for n in np.unique(calls["site"]).tolist() if site(n).modules in before]
+            return np.isin(calls["site"], sites)
+    return everything
 
 
 def _power(call: Traffic, sizes: set[Size]) -> int:

@@ -54,14 +54,19 @@ def _at_a_higher_peak(calls: Calls, ratio: float) -> tuple[np.ndarray, np.ndarra
 
 
 def _float32(calls: Calls, limits: Limits) -> Iterator[Flaw]:
-    """Convolutions use TF32 anyway, where there is any."""
-    rows = calls.is_in(Family.PRODUCT, Family.CONVOLUTION) & (calls.dtypes == "float32")
-    rows &= calls.flops > 0
+    """cuDNN uses TF32 by default. If any convolution does, it has found no gain for the others."""
+    is_convolution = calls.is_in(Family.CONVOLUTION)
+    has_tf32 = (calls.dtypes[is_convolution] == TF32).any()
+    rows = calls.is_in(Family.PRODUCT) | (is_convolution & ~has_tf32)
+    rows &= (calls.dtypes == "float32") & (calls.flops > 0)
     if not rows.any():
         return
     quicker = TF32 if TF32 in limits.tflops else "float16"
     advice = 'Call torch.set_float32_matmul_precision("high") at the start. Running the forward '
     advice += 'pass under torch.autocast("cuda", torch.bfloat16) saves more.'
+    if calls.share_of(rows & is_convolution) > calls.share_of(rows) / 2:
+        advice = 'Run the forward pass under torch.autocast("cuda", torch.bfloat16), or allow TF32 '
+        advice += "with torch.backends.cudnn.allow_tf32 = True."
     if quicker != TF32:
         advice = 'Run the forward pass under torch.autocast("cuda"), with a torch.amp.GradScaler.'
     peak, higher = limits.tflops["float32"], limits.tflops[quicker]

@@ -26,7 +26,8 @@ _REACHABLE = 0.5  # of its bound, for a good kernel
 
 @rule
 def slow_kernel(model: Model) -> Results:
-    return findings_of(model, _flaws)
+    if model.uses_a_device or not model.is_loaded:  # else a call may only have waited for a core
+        yield from findings_of(model, _flaws)
 
 
 def _flaws(calls: Calls) -> Iterator[Flaw]:
@@ -36,7 +37,7 @@ def _flaws(calls: Calls) -> Iterator[Flaw]:
     # A CPU's functions and random numbers cost far more than their bytes, so only products count.
     is_open &= calls.is_on_a_device | calls.is_in(*ARITHMETIC)
     time_ns, bound_ns = (
-        np.bincount(calls["label"], each * is_open) for each in (calls["time_ns"], calls.bound_ns)
+        np.bincount(calls["label"], each * is_open) for each in (calls.usual_ns, calls.bound_ns)
     )
     counts = np.bincount(calls["label"])
     most = Limit.ON_DEVICE_OF_BOUND if calls.is_on_a_device else Limit.ON_HOST_OF_BOUND

@@ -68,7 +68,7 @@ class FlawLimits:
 
     ON_DEVICE_SAVING, ON_HOST_SAVING = 0.1, 0.15
     DEFAULTS_SAVING = 0.25  # on a CPU, for what nearly every job there does
-    LEAST_A_STEP_NS = 1 * MS  # on a CPU
+    LEAST_A_STEP_NS, LEAST_STEPS = 1 * MS, 4  # on a CPU. Fewer steps must cost LEAST_COST_NS
     NEAR_THE_BOUND = 0.5  # of the step time that its operators must take, for a job to be near that
 
 

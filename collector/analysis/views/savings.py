@@ -46,9 +46,13 @@ def prediction_sentences(predictions: list[Prediction]) -> Iterator[str]:
         what = each.kind + f" ({each.cause})" * (each.cause != each.kind)
         at = f" at {os.path.basename(each.where)}" if each.where else ""
         predicted = percent_range(*each.saving)
-        yield f"BASE's finding `{what}`{at} is gone. Its fix was predicted to save {predicted}."
+        fate = f"has become `{each.kind} ({each.now})`" if each.now else "is gone"
+        yield f"BASE's finding `{what}`{at} {fate}. Its fix was predicted to save {predicted}."
     saved = gone[0].saved
-    text = f"NEW saves {saved:.0%}" if saved >= 0 else f"NEW takes {-saved:.0%} longer"
+    if saved < 0:
+        yield f"NEW saves nothing: it takes {-saved:.0%} longer."
+        return
+    text = f"NEW saves {saved:.0%}"
     if len(gone) > 1:
         yield f"{text} with all of them. Savings do not add up."
         return

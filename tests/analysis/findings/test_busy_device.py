@@ -87,6 +87,7 @@ def test_the_math_kernel_is_told_with_its_reason(query, dtype, reason):
     inside = attention((8, 16, 2048, query[-1]), dtype)
     math = op("_scaled_dot_product_attention_math", inside, query, query, query, dtype=dtype)
     finding = only_finding([math, *HEALTHY[:2]])
+    assert (finding.saving[0] < 0.01) == ("backend" in reason)
     assert finding.cause == "math kernel" and reason in finding.evidence[1]
 
 

@@ -31,6 +31,9 @@ from tests.support import cli, cli_json, imported, rows
         ("add_", "4,8;4,8;", "c10::Half;float;Scalar", 64 + 128 + 64),
         ("mul", "4,1;1,8", "long int;float", 32 + 32 + 128),
         ("mul", "4,8;", "float;double", 128 + 128),
+        ("mul", "4,8;", "bool;double", 32 + 128),
+        ("div", "4,8;", "long int;long int", 256 + 128),
+        ("max", "4,8;4,8", "float;float", 3 * 128),
         ("gt", "4,8;", "double;Scalar", 256 + 32),
         ("copy_", "4,8;8;", "float;c10::BFloat16;Scalar", 16 + 128),
         ("fill_", "4,8;", "float;Scalar", 128),
@@ -120,6 +123,47 @@ def test_a_real_jobs_flaw_is_seen_and_its_fixed_form_has_none(job, rule, cause, 
     for is_fixed in (False, True):
         causes = [each.cause for each in rule._flaws(calls_of(job(is_fixed))[1])]
         assert (cause in causes) != is_fixed
+
+
+def flaws_of(rule, compute, *shapes):
+    weights = torch.nn.ParameterList(torch.rand(each) for each in shapes)
+    step = operators.training(weights, lambda: compute(*weights).sum())
+    return list(rule._flaws(calls_of(step)[1]))
+
+
+def test_what_only_looks_like_attention_or_has_no_fused_form_gets_no_advice():
+    def attend(q, bias=0, dim=-1, cap=lambda scores: scores):
+        return (cap(q @ q.mT) + bias).softmax(dim) @ q
+
+    [flaw] = flaws_of(attention, attend, (2, 48, 8))
+    assert "q[:, None]" in flaw.advice and "scale=" in flaw.advice
+    assert not flaws_of(attention, lambda q: attend(q, dim=1), (2, 48, 8))
+    assert not flaws_of(attention, lambda q: attend(q, cap=torch.tanh), (2, 48, 8))
+    assert not flaws_of(attention, attend, (2, 48, 8), (48, 48))
+    layer = torch.nn.MultiheadAttention(8, 2)
+    [flaw] = flaws_of(attention, lambda x: layer(x, x, x)[0], (48, 2, 8))
+    assert "need_weights=False" in flaw.advice
+
+
+@pytest.mark.parametrize(("dim", "is_named"), [(-1, True), (0, False)])
+def test_only_a_norm_of_rows_is_taken_for_layer_norm(dim, is_named):
+    def normalize(x):
+        return (c := x - x.mean(dim, True)) / (c.pow(2).mean(dim, True) + 1e-5).sqrt()
+
+    [flaw] = flaws_of(fusion, normalize, (256, 128))
+    assert ("F.layer_norm" in flaw.advice) == is_named
+
+
+def test_a_copy_that_a_view_needs_is_not_advised_against():
+    assert flaws_of(layout, lambda x: x.T.contiguous().sin(), (8, 4))
+    assert not flaws_of(layout, lambda x: x.T.contiguous().view(-1) + x.T.reshape(-1), (8, 4))
+
+
+def test_a_bag_of_embeddings_is_a_table_too():
+    bag, ids = torch.nn.EmbeddingBag(1000, 4), torch.ones(2, 3, dtype=int)
+    step = operators.training(bag, lambda: bag(ids).sum(), torch.optim.Adagrad)
+    [flaw, *_] = optimizer._flaws(calls_of(step)[1])
+    assert flaw.cause == "dense embedding" and "Adagrad of its own" in flaw.advice
 
 
 def test_lines_and_modules_have_their_backward_passes():

@@ -7,6 +7,9 @@ import linecache
 import pytest
 import torch
 
+from collector.analysis.findings import padding
+from collector.analysis.model.model import Model
+from collector.analysis.model.roofline.calls import sampled_calls
 from collector.formats.linux_scheduling import quota_millicores
 from collector.frameworks.pytorch.padding import Schedule, counts_in
 from tests.support import names, rows
@@ -123,3 +126,38 @@ def test_a_cgroups_quota_in_either_version(tmp_path, files, quota):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert quota_millicores(tmp_path) == quota
+
+
+class Translator(torch.nn.Module):
+    def __init__(self, form):
+        super().__init__()
+        self.words, self.form = torch.nn.Embedding(9, 8, padding_idx=0), form
+        self.encoder = torch.nn.Linear(8 * 12 if form == "flattens" else 8, 8)
+        self.targets, self.decoder = torch.nn.Embedding(9, 8), torch.nn.Linear(8, 8)
+
+    def forward(self, ids):
+        words = self.words(ids)
+        hidden = self.encoder(words.flatten(1) if self.form == "flattens" else words)
+        return (
+            hidden.sum() + self.decoder(self.targets(ids)).sum()
+            if self.form == "decodes"
+            else hidden
+        )
+
+
+@pytest.mark.parametrize("form", ["encodes", "decodes", "flattens"])
+def test_only_work_that_shrinks_with_the_counted_width_is_saved(recorded, form):
+    def job():
+        model, ids = Translator(form), torch.tensor([[1] * 2 + [0] * 10] * 3)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(5):
+            model(ids).sum().backward()
+            optimizer.step()
+
+    [calls] = recorded(job)._dataset.once(Model).once(sampled_calls)
+    assert padding._has_a_fixed_width(calls) == (form == "flattens")
+    grows = padding._powers(calls, padding._counted(calls.steps)) > 0
+    assert not (grows & calls.has_a_module(lambda each: each.path == "decoder")).any()
+    assert (
+        grows & calls.has_a_module(lambda each: each.path == "encoder")
+    ).any() or form == "flattens"

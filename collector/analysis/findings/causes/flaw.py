@@ -84,7 +84,8 @@ def _matters(model: Model, calls: Calls, flaw: Flaw, saving: Saving) -> bool:
     share = saving[1] if flaw.is_told_anyway else sum(saving) / 2
     if calls.is_on_a_device:
         return share >= Limit.ON_DEVICE_SAVING
-    if calls.share_of(flaw.rows) * model.wall_ns < LEAST_COST_NS:
+    is_steady = model.has_steps and calls.steps.size >= Limit.LEAST_STEPS
+    if not is_steady and calls.share_of(flaw.rows) * model.wall_ns < LEAST_COST_NS:
         return False
     if not flaw.changes:  # it costs time only on other hardware
         return flaw.is_told_anyway

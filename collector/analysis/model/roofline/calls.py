@@ -20,6 +20,7 @@ from collector.analysis.model.model import Model
 from collector.analysis.model.roofline.sample import Sample, sample_of
 from collector.analysis.model.roofline.traffic import ARITHMETIC, Family, Traffic, traffic
 from collector.analysis.model.span_sample import nearest_above
+from collector.analysis.model.stacks import Module
 from collector.analysis.reading.columns import Columns, numbers, pick
 from collector.analysis.reading.labels import Labels
 from collector.intervals import Mask, Times
@@ -126,8 +127,6 @@ class Calls:
         if self.limits and TF32 in self.limits.tflops:
             is_beyond = self.flops > 1000 * self.limits.tflops["float32"] * self["time_ns"]
             is_tf32 = self.launches(self.sample.labels.matching(TF32_KERNELS)) | is_beyond
-            if "NVIDIA" in self.limits.name:  # cuDNN uses it unless it is told not to
-                is_tf32 |= self.is_in(Family.CONVOLUTION)
             dtypes[is_tf32 & (dtypes == "float32") & self.is_in(*ARITHMETIC)] = TF32
         return dtypes
 
@@ -177,6 +176,12 @@ class Calls:
     def share_of(self, rows: Mask | Times) -> float:
         """Of the time in all operators, or in all of a device's kernels and copies."""
         return float(self["time_ns"][rows].sum() / self.sample.busy_ns)
+
+    def has_a_module(self, matches: Callable[[Module], bool]) -> Mask:
+        """Whether the call is in such a module, or is of the backward pass of one."""
+        site = self.steps.loop.locations.catalog.site
+        sites = np.unique(self["site"]).tolist()
+        return np.isin(self["site"], [n for n in sites if any(map(matches, site(n).modules))])
 
     def location(self, row: int) -> Location:
         return self.steps.loop.locations.of_site(int(self["site"][row]))

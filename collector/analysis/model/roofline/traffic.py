@@ -111,6 +111,9 @@ class Traffic(NamedTuple):
     output: Tensor | None = None  # the largest, where that is known
     flops: float = 0
     bytes: float = 0
+    values: tuple[
+        str, ...
+    ] = ()  # of its other inputs, for the few operators that have them recorded
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -118,7 +121,9 @@ class Traffic(NamedTuple):
 
     @property
     def largest(self) -> Tensor:
-        return max(self.tensors, key=lambda each: each.elements, default=Tensor([0], ""))
+        return max(
+            self.tensors, key=lambda n: (n.elements, n.dtype != "bool"), default=Tensor([0], "")
+        )
 
     @property
     def dtype(self) -> str:
@@ -144,6 +149,8 @@ def traffic(name: str, inputs: Inputs, flops: float = 0) -> Traffic:
         for shape, dtype in zip(inputs.shapes, inputs.dtypes, strict=False)
     ]
     read = [each for each in every if each.shape and each.dtype in _ITEM_BYTES]
+    if name in ("aten::max", "aten::min") and len(read) == 2:  # of two tensors, by element
+        family = Family.POINTWISE
     if family == Family.JOIN:
         read = [Tensor([inputs.listed_elements], "")]
     unknown = Traffic(name, family, tuple(read), flops=flops)
@@ -157,7 +164,9 @@ def traffic(name: str, inputs: Inputs, flops: float = 0) -> Traffic:
         flops = max(each.elements for each in (*read, *written))
     output = max(written, key=lambda each: each.elements, default=None)
     size = sum(each.bytes for each in (*read, *written)) + besides
-    return Traffic(name, family, tuple(read), output, float(flops), float(size))
+    return Traffic(
+        name, family, tuple(read), output, float(flops), float(size), tuple(inputs.values)
+    )
 
 
 def _dtype(text: str) -> str:
@@ -192,15 +201,20 @@ def _moved(
     if family in (Family.COPY, Family.FILL):
         return tensors[1:], [first], 0
     if family == Family.POINTWISE:
-        return tensors, [first if name.endswith("_") else _broadcast(name, tensors)], 0
+        return tensors, [first if name.endswith("_") else _broadcast(name, every, tensors)], 0
     if family == Family.NORMALIZATION:
         return tensors, [max(tensors, key=lambda each: each.elements)], 0
     return tensors, [], 0
 
 
-def _broadcast(name: str, tensors: list[Tensor]) -> Tensor:
+def _broadcast(name: str, every: list[Tensor], tensors: list[Tensor]) -> Tensor:
     # An `out` argument that is still empty has the shape [0].
     shape = np.broadcast_shapes(*(each.shape for each in tensors if each.elements))
     widest = max(tensors, key=lambda each: ("float" in each.dtype, _ITEM_BYTES[each.dtype]))
     is_comparison = name.removeprefix("aten::") in _COMPARISONS.split()
-    return Tensor(list(shape), "bool" if is_comparison else widest.dtype)
+    # Whole numbers give floats with a float that has no shape, and in a division.
+    is_promoted = name == "aten::div" or any("float" in each.dtype for each in every)
+    dtype = (
+        "float32" if is_promoted and not re.search("float|complex", widest.dtype) else widest.dtype
+    )
+    return Tensor(list(shape), "bool" if is_comparison else dtype)

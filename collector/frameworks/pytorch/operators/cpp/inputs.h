@@ -151,9 +151,10 @@ inline uint64_t hash_value(uint64_t hash, const c10::IValue& input) {
     return hash;
 }
 
-// The operators whose FLOPs depend on such values. vocabulary/torch_operators.py has the same.
+// The operators whose FLOPs or meaning depend on such values. vocabulary/torch_operators.py has the same.
 inline bool has_telling_values(const char* name, Inputs inputs) {
-    if (inputs.size() < 7) return false;  // which spares nearly all the comparison of names
+    // The count spares nearly all operators the comparison of names.
+    if (inputs.size() < 7) return inputs.size() == 3 && inputs[2].isBool() && !std::strcmp(name, "aten::_softmax");
     const auto starts = [](const char* text, std::string_view start) {
         return *text == start[0] && !std::strncmp(text, start.data(), start.size());
     };
