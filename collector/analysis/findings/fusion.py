@@ -98,9 +98,7 @@ def _chains(calls: Calls) -> Iterator[_Chain]:
     for own in np.split(rows, np.flatnonzero(np.diff(runs[rows])) + 1) if len(rows) else ():
         links = own[is_link[own]]
         links = links[Limit.SIZE_RATIO * elements[links] >= elements[links].max()]
-        # A loop over many tensors repeats each of its operators, and one kernel cannot do them all.
-        repeats = collections.Counter(zip(calls["site"][links], names[links], strict=True))
-        rounds = statistics.median_low(repeats.values() or [1])
+        rounds = _rounds(list(zip(calls["site"][links], names[links], strict=True)))
         if len(set(calls["outer"][links])) >= Limit.LEAST_LINKS * rounds:
             slowest_ns = float(np.sort(calls.usual_ns[links])[-rounds:].sum())
             most = np.bincount(functions[links], calls["time_ns"][links]).argmax()
@@ -108,6 +106,19 @@ def _chains(calls: Calls) -> Iterator[_Chain]:
             is_inside = (own >= links[0]) & (own <= links[-1])
             own = own[is_inside | np.isin(functions[own], functions[links])]
             yield _Chain(own, slowest_ns, rounds, int(most))
+
+
+def _rounds(operators: list[tuple[int, str]]) -> int:
+    """A loop over many tensors repeats each of its operators, and one kernel cannot do them all.
+
+    What comes before or after a loop is not repeated, and so only counts if it is most of them.
+    """
+    repeats = collections.Counter(operators)
+    [(commonest, _)] = repeats.most_common(1)
+    inside = operators[
+        operators.index(commonest) : len(operators) - operators[::-1].index(commonest)
+    ]
+    return min(statistics.median_low(repeats.values()), *(repeats[each] for each in inside))
 
 
 def _functions(calls: Calls) -> Times:

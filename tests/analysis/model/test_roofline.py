@@ -154,6 +154,15 @@ def test_only_a_norm_of_rows_is_taken_for_layer_norm(dim, is_named):
     assert ("F.layer_norm" in flaw.advice) == is_named
 
 
+def test_a_chain_that_is_applied_twice_has_its_backward_pass():
+    def activate(x):
+        return 0.5 * x * (1 + x.tanh()) + x * x * x
+
+    weight = torch.nn.ParameterList([torch.rand(256, 128)])
+    _, calls = calls_of(operators.training(weight, lambda: activate(activate(weight[0])).sum()))
+    assert fusion.chained(calls)[calls.is_named("tanh", "tanh_backward")].all()
+
+
 def test_a_copy_that_a_view_needs_is_not_advised_against():
     assert flaws_of(layout, lambda x: x.T.contiguous().sin(), (8, 4))
     assert not flaws_of(layout, lambda x: x.T.contiguous().view(-1) + x.T.reshape(-1), (8, 4))
