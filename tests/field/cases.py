@@ -28,6 +28,7 @@ class Case(NamedTuple):
 
 CASES = (
     Case("trainer_lora.py", "evaluation"),
+    Case("llama_attention.py", "attention"),
     Case("lightning_fit.py", "data"),
     Case("accelerate_loop.py", "python"),
     Case("deepspeed_zero.py 2", "checkpoint", ranks=1),

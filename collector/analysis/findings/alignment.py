@@ -17,7 +17,6 @@ from collector.analysis.findings.thresholds import AlignmentLimits as Limit
 from collector.analysis.model.hardware.peaks import TF32
 from collector.analysis.model.model import Model
 from collector.analysis.model.roofline.calls import Calls
-from collector.analysis.model.roofline.replay import Change
 from collector.analysis.model.roofline.traffic import Family
 from collector.intervals import Mask
 from collector.text.units import flop_rate
@@ -25,6 +24,7 @@ from collector.text.units import flop_rate
 _MULTIPLES = {"float16": 8, "bfloat16": 8, TF32: 4, "float8": 16, "int8": 16}
 _BEST_MULTIPLE = 64
 _OF_BOUND = (0.45, 0.8)  # that aligned products reach
+_LEFT_ON_A_CPU = 0.8  # at the least
 _OTHERS_LEFT = 0.6  # at the least, of other operators on such rows, once they can load vectors
 
 
@@ -55,12 +55,12 @@ def _flaws(calls: Calls) -> Iterator[Flaw]:
     if (odd := misaligned(calls)) is None:
         return
     size, rows = odd
-    changes: tuple[Change, ...] = ()
     rate = flop_rate(calls.flops[rows].sum() / calls["time_ns"][rows].sum() / 1000)
     if not calls.is_on_a_device:
         if calls.share_of(rows) < Limit.ON_HOST_SHARE:
             return
-        evidence = "A CPU does not mind. On a GPU such a product can take several times as long."
+        changes = changed(calls, rows, calls["time_ns"], _LEFT_ON_A_CPU * calls["time_ns"])
+        evidence = "A CPU minds little. On a GPU such a product can take several times as long."
     elif calls.limits:
         others = _has(calls, size) & ~calls.is_in(Family.PRODUCT) & ~calls.is_update
         most_ns, least_ns = (calls.bound_ns / each for each in _OF_BOUND)
@@ -84,5 +84,5 @@ def _flaws(calls: Calls) -> Iterator[Flaw]:
         f"transformers: model.resize_token_embeddings(pad_to_multiple_of={_BEST_MULTIPLE}).",
         location=hottest(calls, rows),
         evidence=(f"The slowest is {left.shape} × {right.shape} {calls.dtypes[at]}.", evidence),
-        is_told_anyway=not calls.is_on_a_device,
+        is_worse_on_a_gpu=True,
     )

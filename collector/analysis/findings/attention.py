@@ -42,7 +42,7 @@ _RECOMPUTED = 1.25  # a fused backward pass works the scores out again
 _OF_PEAK, _OF_FLOAT32_PEAK = (0.12, 0.45), (0.3, 0.7)
 # On a CPU they reach these shares of the rate of the job's own products, and skip so many keys
 # at a time.
-_OF_OWN_RATE, _OF_OWN_16_BIT_RATE, _HOST_BLOCK = (0.8, 1.3), (0.17, 0.45), 512
+_OF_OWN_RATE, _OF_OWN_16_BIT_RATE, _HOST_BLOCK = (0.9, 1.35), (0.17, 0.45), 512
 
 
 class Unfused(NamedTuple):
@@ -157,7 +157,9 @@ def _fused_ns(calls: Calls, attention: Unfused) -> tuple[float, float]:
         tflops = calls.limits.tflops_for(dtype)
         low, high = _OF_FLOAT32_PEAK if dtype in ("float32", "float64") else _OF_PEAK
     else:
-        tflops = calls.usual_tflops(calls.is_in(Family.PRODUCT) & (calls.dtypes == dtype))
+        # Its own products are slowed by the scores that they write and read.
+        alike = calls.is_in(Family.PRODUCT) & (calls.dtypes == dtype)
+        tflops = max(calls.usual_tflops(n) for n in (alike, alike & ~products) if n.any())
         low, high = _OF_OWN_16_BIT_RATE if dtype in HALF else _OF_OWN_RATE
     at_that_rate_ns = float((again * calls.flops).sum()) / max(tflops, 1e-9) / 1000
     return most * at_that_rate_ns / low, least * at_that_rate_ns / high

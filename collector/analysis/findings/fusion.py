@@ -27,7 +27,7 @@ from collector.vocabulary.frameworks import Call
 
 SHOWN = 4
 _LINKS = (Family.POINTWISE, Family.REDUCTION, Family.JOIN)
-_OF_SLOWEST = (1.8, 0.6)  # what a fused kernel takes, at the most and at the least
+_OF_SLOWEST = (1.6, 0.6)  # what a fused kernel takes, at the most and at the least
 _HOST_CALL_NS = 30_000  # that a compiled function takes on a CPU besides
 _COMPILE = "torch.compile"
 

@@ -21,7 +21,7 @@ _ADVICE = (
     "channels_last_3d."
 )
 # What is left with channels last, at the most and at the least.
-_OF_NORMS, _OF_HOST_LAYERS = (0.9, 0.3), (0.92, 0.62)
+_OF_NORMS, _OF_HOST_LAYERS = (0.9, 0.3), (0.87, 0.67)
 _VIEWS = ("aten::view", "aten::view_as", "aten::reshape", "aten::flatten")
 _OF_COPIES = (0.3, 0)
 

@@ -28,7 +28,7 @@ from collector.vocabulary.names import FOREACH
 _HAVE_FUSED, _TAKE_SPARSE = ("Adam", "AdamW", "SGD"), ("SGD", "Adagrad")
 _DENSE_GRADIENTS = ("aten::embedding_dense_backward", "aten::_embedding_bag_dense_backward")
 # A fused update takes so many times as long as the slowest pass, at the most and at the least.
-_OF_SLOWEST_PASS = (1.6, 0.7)
+_OF_SLOWEST_PASS = (1.4, 0.7)
 _SPARSE_NS = 1_000_000  # that a sparse update may take besides, to sort its rows
 
 
@@ -77,7 +77,7 @@ def _many_passes(calls: Calls, rows: Mask) -> Flaw | None:
     is_asked_for = calls.steps.loop.dataset.once(settings).get(FOREACH) == "False"
     advice += " Take foreach=False out." * is_asked_for
     what = "loops over its tensors" if is_a_loop else "passes over all parameters many times"
-    host = (0.35, 0.1) if is_a_loop else (1, 0.5)
+    host = (0.3, 0.1) if is_a_loop else (1, 0.5)
     return Flaw(
         kind=OPTIMIZER,
         cause="passes",

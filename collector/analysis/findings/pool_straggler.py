@@ -85,6 +85,13 @@ def _workers_samples(loop: Loop) -> Columns:
     return as_samples(pick(rows, np.isin(rows["thread"], threads)))
 
 
+def _main_threads_samples(loop: Loop) -> Columns:
+    """In a parent that only waits, the busiest thread may be any of the pool's own."""
+    rows, pid = loop.dataset.once(sample_rows), loop.dataset.clients[loop.client].pid
+    own = pick(rows, (rows["client"] == loop.client) & (rows["thread"] == pid))
+    return as_samples(own) if len(own["stack"]) else loop.samples
+
+
 def _busy(loop: Loop, samples: Columns) -> Intervals:
     """All its time but waits for other processes. Operators have no samples."""
     catalog = loop.locations.catalog
@@ -96,7 +103,7 @@ def _busy(loop: Loop, samples: Columns) -> Intervals:
 
 
 def _measure(loops: list[Loop], workers: dict[Loop, Columns]) -> list[_Tail]:
-    busy, tails = {each: _busy(each, workers.get(each, each.samples)) for each in loops}, []
+    busy, tails = {n: _busy(n, workers.get(n) or _main_threads_samples(n)) for n in loops}, []
     for loop in sorted(workers, key=lambda each: -busy[each].total)[: Limit.MOST_WORKERS]:
         others = Intervals.union(*(when for each, when in busy.items() if each is not loop))
         alone = Intervals.union(busy[loop].without(others.select(others.lengths > Limit.PAUSE_NS)))

@@ -175,7 +175,7 @@ class ThreadLimits:
     RATIO = 1.5  # of the threads to the cores
     FULL = 0.6  # of the cores, that they must use where no operator shows what they cost
     GRAIN = 1 << 15  # elements, from which torch splits a call among its threads
-    OF_BOUND = (0.25, 0.7)  # that calls reach with a core for each thread
+    OF_BOUND = (0.33, 0.7)  # that calls reach with a core for each thread
 
 
 class LoaderLimits:

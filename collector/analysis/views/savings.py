@@ -14,8 +14,6 @@ MOSTLY_FLOAT32 = 50  # percent of the time, from which a CPU's bfloat16 is point
 
 
 def saving_text(saving: Saving) -> str:
-    if round(100 * saving[1]) == 0:
-        return "Saves no time here."
     return f"Saves {percent_range(*saving)} of the time."
 
 

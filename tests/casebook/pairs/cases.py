@@ -25,7 +25,6 @@ class Pair(NamedTuple):
     needs: frozenset[str] = frozenset()  # any of these features of the CPU
     lacks: frozenset[str] = frozenset()
     ranks: int = 1
-    is_quick: bool = False  # it is in CI, so no load on the machine may hide its finding
 
     @property
     def shows_here(self):
@@ -36,7 +35,7 @@ class Pair(NamedTuple):
 _BFLOAT16 = frozenset(["avx512_bf16", "amx_bf16"])
 _FLOAT16 = frozenset(["avx512_fp16", "amx_fp16", "asimdhp"])
 PAIRS = [
-    Pair("operators.attention_by_hand", "attention", "by hand", is_quick=True),
+    Pair("operators.attention_by_hand", "attention", "by hand"),
     Pair("operators.attention_by_einsum", "attention", "by hand"),
     Pair("operators.attention_with_dropout", "attention", "math kernel"),
     Pair("operators.attention_in_three_dimensions", "attention", "math kernel"),

@@ -35,6 +35,7 @@ class Flaw:
     evidence: tuple[str, ...] = ()
     time_ns: float | None = None  # if it is not that of `rows`
     is_told_anyway: bool = False  # however little its fix is sure to save
+    is_worse_on_a_gpu: bool = False  # so a job that is only tried out on a CPU is told of it
     is_a_default: bool = False  # torch does it on a CPU unless it is told otherwise
 
 
@@ -87,8 +88,8 @@ def _matters(model: Model, calls: Calls, flaw: Flaw, saving: Saving) -> bool:
     is_steady = model.has_steps and calls.steps.size >= Limit.LEAST_STEPS
     if not is_steady and calls.share_of(flaw.rows) * model.wall_ns < LEAST_COST_NS:
         return False
-    if not flaw.changes:  # it costs time only on other hardware
-        return flaw.is_told_anyway
+    if flaw.is_worse_on_a_gpu:
+        return True
     least = Limit.DEFAULTS_SAVING if flaw.is_a_default else Limit.ON_HOST_SAVING
     # In a shorter step, much of an operator's time is the cost of recording it.
     return share >= least and share * model.step_ns >= Limit.LEAST_A_STEP_NS

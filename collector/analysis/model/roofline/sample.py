@@ -17,7 +17,7 @@ from collector.vocabulary.activities import INTERLUDES
 from collector.vocabulary.kinds import NONE
 
 MAX_STEPS, ENOUGH_SPANS = 12, 150_000
-USUAL_RATIO = 1.5  # of the median step. A longer one has a stall, and says nothing of the others
+USUAL_RATIO = 3  # of the median step. A longer one has a stall, and says nothing of the others
 
 
 @attrs.frozen(eq=False, slots=False)

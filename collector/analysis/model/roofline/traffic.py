@@ -121,9 +121,7 @@ class Traffic(NamedTuple):
 
     @property
     def largest(self) -> Tensor:
-        return max(
-            self.tensors, key=lambda n: (n.elements, n.dtype != "bool"), default=Tensor([0], "")
-        )
+        return max(self.tensors, key=lambda n: (n.elements, n.bytes), default=Tensor([0], ""))
 
     @property
     def dtype(self) -> str:
