@@ -49,7 +49,7 @@ def test_counts_shapes_and_loss_equal_those_under_torch_profiler():
         for e in events
         if e.name() == "aten::addmm"
     }
-    assert rows(profile.run, "facts")[0]["value"] == "native"
+    assert {row["name"]: row["value"] for row in rows(profile.run, "facts")}["hook"] == "native"
 
 
 def test_operators_and_python_spans_nest_in_each_other_with_exact_self_times():
