@@ -23,6 +23,7 @@ class Case(NamedTuple):
     job: str
     kind: str
     ranks: int = 0  # under torchrun
+    least_ms: int = 0  # that the finding must give for a step
     is_quick: bool = False  # it needs only torch, and the tests run it too
 
 
@@ -35,7 +36,7 @@ CASES = (
     Case("deepspeed_zero.py 3", "checkpoint", ranks=1),
     Case("parallel.py fsdp2", "slow rank", ranks=2, is_quick=True),
     Case("parallel.py tensor", "slow rank", ranks=2),
-    Case("parallel.py pipeline", "waiting", ranks=2),
+    Case("parallel.py pipeline", "waiting", ranks=2, least_ms=280),
     Case("restart.py", "fault", ranks=2),
     Case("joblib_search.py", "python"),
     Case("notebook.py", "slow steps"),
@@ -69,7 +70,8 @@ def names_the_flaw(case, finding):
     path = str(JOBS / case.job) if path == "<dynamic-code>" else path  # as joblib sends a function
     is_placed = linecache.getline(path, int(number)).rstrip().endswith("# cause")
     is_in_a_cell = case.job == "notebook.py" and "# cause" in finding["text"]
-    return finding["kind"] == case.kind and (is_placed or is_in_a_cell)
+    is_as_long = finding["figures"].get("time_ns", 0) >= case.least_ms * 1e6
+    return finding["kind"] == case.kind and (is_placed or is_in_a_cell) and is_as_long
 
 
 def _free_port():

@@ -147,8 +147,9 @@ def _lines_of(model: Model, cost: HostCost) -> set[Line | None]:
 
 def _finding(model: Model, cost: HostCost, lines: set[Line | None]) -> Finding:
     evidence = []
-    totals = [time_at_lines(each, lines) for each in model.judged] if lines else [(0, 0)]
-    own_ns, elsewhere_ns = np.sum(totals, axis=0) / model.step_count
+    whose = [cost.steps] if cost.is_of_one_rank else model.judged
+    totals = [time_at_lines(each, lines) for each in whose] if lines else [(0, 0)]
+    own_ns, elsewhere_ns = np.sum(totals, axis=0) / sum(each.size for each in whose)
     cost = cost._replace(ns=own_ns or cost.ns)
     if elsewhere_ns >= Limit.LINE_SHARE * cost.ns:
         more = duration(elsewhere_ns)
