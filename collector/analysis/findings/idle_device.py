@@ -80,8 +80,8 @@ def _finding(model: Model, activity: Activity) -> Finding:
     figures = {"time_ns": ns, "step_ns": step_ns}
     share = ns / step_ns if other is None else None
     most = ns * count / model.wall_ns if share is None else share
-    saving = idle_saving(model, activity, most) or partly(most)
-    saving = (0, saving[1]) if caveat else saving  # without the tracer there may be no gaps
+    # Without the tracer there may be no gaps, and a replay could say no more of them.
+    saving = (0, most) if caveat else idle_saving(model, activity, most) or partly(most)
     if activity == Activity.SYNCHRONIZATION and (lines := tuple(synchronizing_lines(model))):
         cause = attrs.evolve(cause, evidence=(*lines, *cause.evidence))
     cost = {"cost_ns": ns * count, "share": share, "saving": saving, "figures": figures}
