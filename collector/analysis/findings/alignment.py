@@ -24,7 +24,7 @@ from collector.text.units import flop_rate
 _MULTIPLES = {"float16": 8, "bfloat16": 8, TF32: 4, "float8": 16, "int8": 16}
 _BEST_MULTIPLE = 64
 _OF_BOUND = (0.45, 0.8)  # that aligned products reach
-_LEFT_ON_A_CPU = 0.8  # at the least
+_LEFT_ON_A_CPU = 0.75  # at the least
 _OTHERS_LEFT = 0.6  # at the least, of other operators on such rows, once they can load vectors
 
 

@@ -42,7 +42,7 @@ _RECOMPUTED = 1.25  # a fused backward pass works the scores out again
 _OF_PEAK, _OF_FLOAT32_PEAK = (0.12, 0.45), (0.3, 0.7)
 # On a CPU they reach these shares of the rate of the job's own products, and skip so many keys
 # at a time.
-_OF_OWN_RATE, _OF_OWN_16_BIT_RATE, _HOST_BLOCK = (0.9, 1.35), (0.17, 0.45), 512
+_OF_OWN_RATE, _OF_OWN_16_BIT_RATE, _HOST_BLOCK = (0.95, 1.3), (0.17, 0.45), 512
 
 
 class Unfused(NamedTuple):
@@ -151,6 +151,7 @@ def _fused_ns(calls: Calls, attention: Unfused) -> tuple[float, float]:
         if_causal if (attention.rows & forward & calls.is_named(*names)).any() else 1
         for names in (_TRIANGLES, _MASKING)
     )
+    most = most if calls.is_on_a_device else 1  # a CPU's blocks are too large to be sure of any
     dtype = calls.dtypes[slowest(calls, products)]
     if calls.is_on_a_device and calls.limits:
         dtype = "float32" if dtype == TF32 else dtype

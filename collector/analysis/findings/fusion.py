@@ -27,7 +27,8 @@ from collector.vocabulary.frameworks import Call
 
 SHOWN = 4
 _LINKS = (Family.POINTWISE, Family.REDUCTION, Family.JOIN)
-_OF_SLOWEST = (1.6, 0.6)  # what a fused kernel takes, at the most and at the least
+# What a fused kernel takes, at the most and at the least.
+_OF_SLOWEST, _OF_SLOWEST_ON_A_CPU = (1.6, 0.6), (1.25, 0.7)
 _HOST_CALL_NS = 30_000  # that a compiled function takes on a CPU besides
 _COMPILE = "torch.compile"
 
@@ -145,8 +146,9 @@ def _flaws(calls: Calls) -> Iterator[Flaw]:
     if not (chains := list(_chains(calls))):
         return
     rows, left = _mask(calls, chains), np.ones((2, len(calls)))
+    factors = _OF_SLOWEST if calls.is_on_a_device else _OF_SLOWEST_ON_A_CPU
     for own, slowest_ns, rounds, _ in chains:
-        fused_ns = np.multiply(_OF_SLOWEST, slowest_ns)
+        fused_ns = np.multiply(factors, slowest_ns)
         fused_ns[0] += rounds * _HOST_CALL_NS * (not calls.is_on_a_device)
         left[:, own] = fused_ns[:, None] / calls.usual_ns[own].sum()
     places = _by_function(calls, chains)[:SHOWN]

@@ -185,7 +185,11 @@ def _changes(timeline: Timeline, wrapper: _Wrapper) -> list[Change]:
         return [Change(task_ns=each * sample.tasks["duration_ns"]) for each in left]
     exposed = _exposed(sample, early)
     surely_ns = (Limit.LEAST_REMOVED * exposed.lengths).astype(np.int64)
-    # A backend's threads take cores from the operators beside them, and the copies go too.
+    # A backend's threads take up to half from the operators beside them, and the copies go too.
     copies = sample.time_of(sample.labels.matching(wrapper.copies)[sample.spans["label"]])
-    most = Intervals.union(_running(sample, early), copies.within(early.when))
-    return [Change(host_cut=Intervals.of(exposed.start, surely_ns)), Change(host_cut=most)]
+    most = Intervals.union(exposed, copies.within(early.when))
+    beside = _running(sample, early).without(most)
+    most = Intervals.union(most, Intervals.of(beside.start, beside.lengths // 2))
+    half = Intervals.of(copies.start, copies.lengths // 2).within(early.when)
+    least = Intervals.union(Intervals.of(exposed.start, surely_ns), half)
+    return [Change(host_cut=least), Change(host_cut=most)]

@@ -28,7 +28,8 @@ from collector.vocabulary.names import FOREACH
 _HAVE_FUSED, _TAKE_SPARSE = ("Adam", "AdamW", "SGD"), ("SGD", "Adagrad")
 _DENSE_GRADIENTS = ("aten::embedding_dense_backward", "aten::_embedding_bag_dense_backward")
 # A fused update takes so many times as long as the slowest pass, at the most and at the least.
-_OF_SLOWEST_PASS = (1.4, 0.7)
+# A device is bound by its bytes: seven tensors for Adam, where one pass has up to four.
+_OF_SLOWEST_PASS, _OF_SLOWEST_PASS_ON_A_CPU = (2, 1), (1.05, 0.7)
 _SPARSE_NS = 1_000_000  # that a sparse update may take besides, to sort its rows
 
 
@@ -77,13 +78,14 @@ def _many_passes(calls: Calls, rows: Mask) -> Flaw | None:
     is_asked_for = calls.steps.loop.dataset.once(settings).get(FOREACH) == "False"
     advice += " Take foreach=False out." * is_asked_for
     what = "loops over its tensors" if is_a_loop else "passes over all parameters many times"
-    host = (0.3, 0.1) if is_a_loop else (1, 0.5)
+    factors = _OF_SLOWEST_PASS if calls.is_on_a_device else _OF_SLOWEST_PASS_ON_A_CPU
+    host = (0.2, 0.1) if is_a_loop else (1, 0.5)
     return Flaw(
         kind=OPTIMIZER,
         cause="passes",
         what=f"{name} {what}",
         rows=rows,
-        changes=changed(calls, rows, *(each * slowest_ns for each in _OF_SLOWEST_PASS), host=host),
+        changes=changed(calls, rows, *(each * slowest_ns for each in factors), host=host),
         advice=advice,
         location=hottest(calls, rows),
         evidence=(f"An update runs {count:,.0f} element-wise operators.",),

@@ -23,7 +23,7 @@ from collector.intervals import Mask
 from collector.text.units import flop_rate
 
 _LESS_NEAR_THE_PEAK = 2  # a quicker dtype may come only half as near its own peak
-_OF_FLOAT64 = (0.6, 0.4)  # what is left in float32: half of the bytes, and cheaper functions
+_OF_FLOAT64 = (0.53, 0.42)  # what is left in float32: half of the bytes, and cheaper functions
 _OF_FLOAT32_PEAK = (0.3, 0.8)  # that products reach
 
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import collector
+from collector.analysis.model.roofline.replay import KNOCK_ON
 from tests.analysis.made_up import MS, answer_of, written
 
 FETCH = "enumerate(DataLoader)#next"
@@ -294,7 +295,7 @@ def padded(longest, tokens, shapes="8,128,256;8,128,256"):
 def test_padding_to_the_longest_saves_attention_by_the_square():
     finding = only(padded(64, 400), "fixed width")
     saved = 0.4 * (1 - 1 / 2) + 0.4 * (1 - 1 / 4)
-    assert finding.saving == pytest.approx((0.8 * saved, saved + 0.4 * saved * (1 - saved)))
+    assert finding.saving == pytest.approx((0.8 * saved, saved + KNOCK_ON * saved * (1 - saved)))
     assert finding.text.startswith("61% of the tokens are padding")
 
 

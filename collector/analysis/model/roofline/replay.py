@@ -24,7 +24,8 @@ CALL_GAP_NS = 50_000  # up to this much before a call is the cost of making it
 FULL_QUEUE, LAUNCH_NS = 512, 20_000  # behind so many kernels, a longer launch is a wait for room
 UNPROFILED = 0.5  # of a host's time in a trace, that may be left without that trace's profiler
 LEAST_PACE = 0.2  # the same for our own tracer
-KNOCK_ON = 0.4  # on a CPU the rest may get quicker by so much of the share that was saved
+KNOCK_ON = 0.6  # on a CPU the rest may get quicker by so much of the share that was saved
+SPAN_NS = 1000  # what recording one span costs a job
 LOADER_SHARE = 0.1  # of a usual step in a wait for workers, from which those set the pace
 
 
@@ -54,7 +55,7 @@ class Timeline:
 
     def replayed(self, change: Change) -> list[Replayed]:
         """One for each end of what is not known of the host."""
-        whole_ns = self.calls.sample.time_ns
+        whole_ns: float = self.calls.sample.time_ns
         if self._is_paced_by_workers:
             return [Replayed(whole_ns, whole_ns)]
         if self.calls.is_on_a_device:
@@ -67,10 +68,19 @@ class Timeline:
         if change.host_share is not None:  # the Python between the calls
             saved_ns += ((1 - change.host_share) * (self._call_costs[1] - time_ns).clip(0)).sum()
         saved_ns += change.host_cut.total
+        # The job that is to gain runs without collector, whose cost is in these steps.
+        whole_ns = max(whole_ns - self._recording_ns, saved_ns, 1)
         # Fewer and smaller tensors also spare the other calls cache misses and page faults.
         left_ns = whole_ns - saved_ns
-        spared_ns = KNOCK_ON * saved_ns * left_ns / whole_ns
-        return [Replayed(whole_ns, left_ns), Replayed(whole_ns, left_ns - spared_ns)]
+        return [Replayed(whole_ns, left_ns * (1 - n * saved_ns / whole_ns)) for n in (0, KNOCK_ON)]
+
+    @property
+    def _recording_ns(self) -> float:
+        """As far as it lies outside the calls. It is not known of another profiler."""
+        sample, loop = self.calls.sample, self.calls.steps.loop
+        if loop.dataset.clients[loop.client].imported or loop.steps.slowed_ns.any():
+            return 0
+        return min(SPAN_NS * sample.is_of_the_loop.sum(), max(sample.time_ns - sample.busy_ns, 0))
 
     @functools.cached_property
     def _is_paced_by_workers(self) -> bool:
