@@ -104,8 +104,8 @@ def _changes(timeline: Timeline) -> list[Change]:
     checks = sample.time_of(work.is_a_check)
     gone = Intervals.union(sample.time_of(work.is_a_stack), checks)
     # Nothing times how stacks are kept and freed, or the Python that each node waits to enter.
-    most = Intervals.of(gone.start, (gone.lengths * (1 + Limit.UNTIMED)).astype(np.int64))
+    cuts = [Intervals.of(gone.start, (gone.lengths * (1 + n)).astype(int)) for n in Limit.UNTIMED]
     if not calls.is_on_a_device:
-        return [Change(host_cut=each) for each in (gone, most)]
+        return [Change(host_cut=each) for each in cuts]
     time_ns = calls["time_ns"] * ~checks.holds(sample.spans["start_ns"][calls["row"]])
-    return [Change(host_cut=each, no_waits=checks, time_ns=time_ns) for each in (gone, most)]
+    return [Change(host_cut=each, no_waits=checks, time_ns=time_ns) for each in cuts]

@@ -164,7 +164,7 @@ class SettingLimits:
     """Anomaly mode and blocking launches, whose fixes cost nothing."""
 
     SAVING = 0.05
-    UNTIMED = 0.5  # of anomaly mode's recorded time, that it may take besides
+    UNTIMED = (0.15, 0.5)  # of anomaly mode's recorded time, that it may take besides
     LEAST_KERNELS, LONG_KERNEL_NS, CLOCK_ERROR_NS = 10, 50_000, 2000
     AWAITED_SHARE = 0.9  # of the kernels' time, for launches to be called blocking
 

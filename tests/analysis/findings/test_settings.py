@@ -111,7 +111,7 @@ def test_anomaly_mode_is_measured_and_has_its_line():
 
     finding = only(findings(train), "anomaly mode")
     assert (finding.kind, finding.user_where, finding.share) == ("setting", "/job/train.py:9", 0.4)
-    assert finding.saving[0] == pytest.approx(0.4, abs=0.01)
+    assert finding.saving[0] == pytest.approx(1.15 * 0.4, abs=0.01)
 
 
 def test_a_jobs_own_check_for_nans_is_no_anomaly_mode():
