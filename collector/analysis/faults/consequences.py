@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from collector.analysis.reading.dataset import Dataset, Selection
-from collector.analysis.reading.jobs import attempts_by_client, invocations
+from collector.analysis.reading.jobs import attempts_by_client, invocations_by_client
 from collector.vocabulary.invocations import Invocation
 
 EXITED = "it exited while the other ranks still ran"
@@ -40,7 +40,7 @@ def _terminated_first(dataset: Dataset, endings: list[dict[str, Any]]) -> list[d
     own, following = (
         [each for each in whole.clients if attempts[each.client] == n] for n in (number, number + 1)
     )
-    told = {n: each for folder in dataset.folders for n, each in invocations(folder).items()}
+    told = invocations_by_client(dataset)
     before, after = ([told.get(n.client, Invocation()) for n in each] for each in (own, following))
     ranks = {each.rank for each in own}
     has_all = ranks == {each["rank"] for each in endings}

@@ -10,7 +10,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from collector.analysis.findings.attention import unfused
-from collector.analysis.findings.causes.flaw import Flaw, changed, findings_of, hottest, slowest
+from collector.analysis.findings.causes.flaw import (
+    Flaw,
+    changed,
+    findings_of,
+    flop_rate_of,
+    hottest,
+    slowest,
+)
 from collector.analysis.findings.finding import ALIGNMENT
 from collector.analysis.findings.registry import Results, rule
 from collector.analysis.findings.thresholds import AlignmentLimits as Limit
@@ -19,7 +26,6 @@ from collector.analysis.model.model import Model
 from collector.analysis.model.roofline.calls import Calls
 from collector.analysis.model.roofline.traffic import Family
 from collector.intervals import Mask
-from collector.text.units import flop_rate
 
 _MULTIPLES = {"float16": 8, "bfloat16": 8, TF32: 4, "float8": 16, "int8": 16}
 _BEST_MULTIPLE = 64
@@ -55,7 +61,7 @@ def _flaws(calls: Calls) -> Iterator[Flaw]:
     if (odd := misaligned(calls)) is None:
         return
     size, rows = odd
-    rate = flop_rate(calls.flops[rows].sum() / calls["time_ns"][rows].sum() / 1000)
+    rate = flop_rate_of(calls, rows)
     if not calls.is_on_a_device:
         if calls.share_of(rows) < Limit.ON_HOST_SHARE:
             return

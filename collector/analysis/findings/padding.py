@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from collector.analysis.findings.cause import placed
-from collector.analysis.findings.causes.flaw import changed
+from collector.analysis.findings.causes.flaw import changed, its_work
 from collector.analysis.findings.causes.setting import finding_at, matters, saving_of
 from collector.analysis.findings.finding import PADDING, Finding
 from collector.analysis.findings.registry import Results, rule
@@ -172,8 +172,7 @@ def _finding(
     text += f"sequence has {longest:,.0f} tokens, and the mean one {length:,.0f}."
     location = _where_it_enters(calls, powers)
     evidence = [f"That is from `{batches.source}`, in {len(batches.width):,} batches."]
-    whose = "the device's work" if calls.is_on_a_device else "the time in operators"
-    growth = f"{calls.share_of(powers > 0):.0%} of {whose} grows with the width"
+    growth = f"{calls.share_of(powers > 0):.0%} of {its_work(calls)} grows with the width"
     if (square := calls.share_of(powers == 2)) >= 0.01:
         growth += f", {square:.0%} with its square"
     advice = (

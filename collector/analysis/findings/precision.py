@@ -10,6 +10,7 @@ from collector.analysis.findings.causes.flaw import (
     Flaw,
     changed,
     findings_of,
+    flop_rate_of,
     hottest,
     slowest,
 )
@@ -19,7 +20,6 @@ from collector.analysis.model.hardware.peaks import TF32, Limits
 from collector.analysis.model.model import Model
 from collector.analysis.model.roofline.calls import BOUNDS, Bound, Calls, sampled_calls
 from collector.analysis.model.roofline.traffic import ARITHMETIC, HALF, Family
-from collector.intervals import Mask
 from collector.text.units import flop_rate
 
 _LESS_NEAR_THE_PEAK = 2  # a quicker dtype may come only half as near its own peak
@@ -40,10 +40,6 @@ def _flaws(calls: Calls) -> Iterator[Flaw]:
         yield from _lacking(calls, calls.limits)
     if calls.limits and calls.is_on_a_device:
         yield from _float32(calls, calls.limits)
-
-
-def _rate(calls: Calls, rows: Mask) -> str:
-    return flop_rate(calls.flops[rows].sum() / calls["time_ns"][rows].sum() / 1000)
 
 
 def _at_a_higher_peak(calls: Calls, ratio: float) -> tuple[np.ndarray, np.ndarray]:
@@ -79,7 +75,8 @@ def _float32(calls: Calls, limits: Limits) -> Iterator[Flaw]:
         advice=f"{advice} {CHANGES_NUMBERS}",
         location=hottest(calls, rows),
         evidence=(
-            f"They reach {_rate(calls, rows)}. The peak is {flop_rate(peak)} in float32, and "
+            f"They reach {flop_rate_of(calls, rows)}. "
+            f"The peak is {flop_rate(peak)} in float32, and "
             f"{flop_rate(higher)} in {'TF32' if quicker == TF32 else quicker}.",
         ),
     )
@@ -131,7 +128,8 @@ def _lacking(calls: Calls, limits: Limits) -> Iterator[Flaw]:
             f"autocast. {CHANGES_NUMBERS}",
             location=hottest(calls, rows),
             evidence=(
-                f"They reach {_rate(calls, rows)}, and its peak in {instead} is {flop_rate(peak)}. "
+                f"They reach {flop_rate_of(calls, rows)}, "
+                f"and its peak in {instead} is {flop_rate(peak)}. "
                 f"The slowest is {calls.at(slowest(calls, rows)).name}.",
             ),
         )

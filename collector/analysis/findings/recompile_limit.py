@@ -6,7 +6,7 @@ What the recompilations themselves cost is `recompiling.py`'s matter.
 import numpy as np
 
 from collector.analysis.findings.cause import placed
-from collector.analysis.findings.causes.flaw import changed
+from collector.analysis.findings.causes.flaw import changed, its_work
 from collector.analysis.findings.causes.setting import finding_at, matters, saving_of
 from collector.analysis.findings.finding import FUSION, SETTING
 from collector.analysis.findings.registry import Results, rule
@@ -52,7 +52,6 @@ def recompile_limit(model: Model) -> Results:
     if not matters(model, saving := saving_of(model, changes)):
         return
     rows, location = uncompiled[line, since_ns], Location(line)
-    whose = "the device's work" if calls.is_on_a_device else "the time in operators"
     fusible = calls.share_of(rows & calls.is_in(*_FUSIBLE))
     reason = functions[line, since_ns]
     yield finding_at(
@@ -62,10 +61,10 @@ def recompile_limit(model: Model) -> Results:
         kind=SETTING,
         cause=RECOMPILE_LIMIT,
         text=f"A function has hit the limit of recompilations, and runs uncompiled for "
-        f"{calls.share_of(rows):.0%} of {whose}. {placed('That is', location)}",
+        f"{calls.share_of(rows):.0%} of {its_work(calls)}. {placed('That is', location)}",
         evidence=(
             *[f"Its last recompilation was for: {reason}"] * bool(reason),
-            f"Its operators that a compiler can fuse have {fusible:.0%} of {whose}.",
+            f"Its operators that a compiler can fuse have {fusible:.0%} of {its_work(calls)}.",
         ),
         advice="Compile it with dynamic=True, or keep changing values in tensors. If it has only "
         "a few more cases, raise torch._dynamo.config.recompile_limit.",

@@ -10,7 +10,7 @@ import msgspec
 from collector.analysis.model.loop import Loop, loops
 from collector.analysis.model.model import Model
 from collector.analysis.reading.dataset import Dataset
-from collector.analysis.reading.jobs import attempts_by_client, invocations
+from collector.analysis.reading.jobs import attempts_by_client, invocations_by_client
 from collector.vocabulary import names
 from collector.vocabulary.activities import Activity
 
@@ -57,7 +57,7 @@ def _extent(model: Model, attempt: Attempt) -> tuple[int, int] | None:
     if attempt.loops:
         return attempt.loops[0].steps.windows.extent
     numbers, clients = model.whole.once(attempts_by_client), model.whole.clients
-    told = {n: each for folder in model.whole.folders for n, each in invocations(folder).items()}
+    told = invocations_by_client(model.whole)
     own = (n for n in clients if numbers[n.client] == attempt.number and n.client in told)
     times = [ns + n.clock_offset_ns for n in own if (ns := told[n.client].since_ns)]
     return (min(times), min(times)) if times else None

@@ -29,8 +29,8 @@ class Demand(NamedTuple):
 def demand_of_workers(loop: Loop, when: Intervals) -> Demand | None:
     """With any other rank's that have the same cores. None if most do not have the same."""
     own = machine.rows_during(loop.dataset, helpers_of(loop), when)
-    loops = [at for at in machine.on_its_host(loop) if not _has_a_role(loop, at)]
-    return _demand(loop, own, [n for n in machine.on_its_host(loop) if n not in loops], when)
+    workers = [at for at in machine.on_its_host(loop) if _has_a_role(loop, at)]
+    return _demand(loop, own, workers, when)
 
 
 def demand_of_loops(loop: Loop, when: Intervals) -> Demand | None:

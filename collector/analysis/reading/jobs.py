@@ -37,6 +37,11 @@ def invocations(folder: RunFolder) -> dict[int, Invocation]:
     return {n["client"]: told for n in facts if (told := parse_invocation(n["value"]))}
 
 
+def invocations_by_client(dataset: Dataset) -> dict[int, Invocation]:
+    """By the client's id, for all the run's folders, whatever is chosen."""
+    return {client: n for folder in dataset.folders for client, n in invocations(folder).items()}
+
+
 def jobs(dataset: Dataset) -> list[Job]:
     """All that the run holds, whatever is chosen, in the order they began."""
     return dataset.once_for_run(_jobs)
@@ -148,7 +153,7 @@ def _jobs(dataset: Dataset) -> list[Job]:
 
 def _processes(dataset: Dataset) -> list[_Process]:
     """In the order they began."""
-    told = {client: n for folder in dataset.folders for client, n in invocations(folder).items()}
+    told = invocations_by_client(dataset)
     helpers, groups = collections.defaultdict(set), dict[int, tuple[int, int]]()
     for fact in dataset.stored("facts").to_pylist():
         if fact["name"] in (names.ROLE, names.STARTED_BY):

@@ -17,7 +17,7 @@ from collector.analysis.metrics import Metrics, metrics
 from collector.analysis.model.coverage import own_cost, sampling
 from collector.analysis.model.model import Model
 from collector.analysis.reading.dataset import Dataset
-from collector.analysis.reading.jobs import invocations, jobs
+from collector.analysis.reading.jobs import invocations_by_client, jobs
 from collector.analysis.tables import pooled
 from collector.analysis.tables.registry import ASSEMBLERS, side_by_side
 from collector.analysis.views import remarks, scope
@@ -107,7 +107,7 @@ def _facts(dataset: Dataset) -> dict[str, Any]:
 
 def _launches(dataset: Dataset) -> int:
     """Each job in the run is one, and so is each requeue."""
-    told = {client: n for folder in dataset.folders for client, n in invocations(folder).items()}
+    told = invocations_by_client(dataset)
     launched = {client: n.requeues for client, n in told.items() if n.id or n.slurm_step}
     return sum(len({launched[n] for n in job.attempts if n in launched}) for job in jobs(dataset))
 

@@ -15,7 +15,7 @@ from collector.analysis.model.roofline.calls import Bound, Calls
 from collector.analysis.model.roofline.replay import Change
 from collector.analysis.model.savings import Saving, replayed_saving, timelines
 from collector.intervals import Mask
-from collector.text.units import duration
+from collector.text.units import duration, flop_rate
 
 CHANGES_NUMBERS = "That changes the numbers, so check the loss."
 _BOUNDS = {Bound.COMPUTE: "compute", Bound.MEMORY: "memory", Bound.LAUNCHES: "launch"}
@@ -71,6 +71,15 @@ def slowest(calls: Calls, rows: Mask) -> int:
     return int(np.argmax(calls["time_ns"] * rows))
 
 
+def its_work(calls: Calls) -> str:
+    """Words for the whole that a share of these calls is measured against."""
+    return "the device's work" if calls.is_on_a_device else "the time in operators"
+
+
+def flop_rate_of(calls: Calls, rows: Mask) -> str:
+    return flop_rate(calls.flops[rows].sum() / calls["time_ns"][rows].sum() / 1000)
+
+
 def findings_of(model: Model, measure: Callable[[Calls], Iterable[Flaw]]) -> Iterator[Finding]:
     """For the flaws of the rank that the others wait for, if mending them saves enough."""
     every = [{n.cause: n for n in measure(each.calls)} for each in model.once(timelines)]
@@ -97,8 +106,7 @@ def _matters(model: Model, calls: Calls, flaw: Flaw, saving: Saving) -> bool:
 
 def _finding(model: Model, calls: Calls, flaw: Flaw, saving: Saving) -> Finding:
     spent_ns = calls["time_ns"][flaw.rows].sum() if flaw.time_ns is None else flaw.time_ns
-    whose = "the device's work" if calls.is_on_a_device else "the time in operators"
-    text = f"{flaw.what}: {spent_ns / calls.sample.busy_ns:.0%} of {whose}"
+    text = f"{flaw.what}: {spent_ns / calls.sample.busy_ns:.0%} of {its_work(calls)}"
     step_ns = spent_ns / calls.steps.size
     text += f", {duration(step_ns)} a step" if model.has_steps else ""
     bound = calls.bound_of(flaw.rows) if flaw.time_ns is None else None

@@ -50,7 +50,6 @@ class Calls:
     row, outer   in `sample.spans`: its own span, and that of the outermost operator around it
     label, site  as its span has them
     time_ns      of its kernels, or of the call in a job without a device
-    kernels      how many kernels and copies it launched
     """
 
     sample: Sample
@@ -241,7 +240,6 @@ def _calls(sample: Sample, limits: Limits | None) -> Calls:
     outer = nearest_above(up, is_operator & (nearest_above(up, is_operator) == NONE))[rows]
     columns = pick({name: spans[name] for name in ("label", "site")} | {"time_ns": time_ns}, rows)
     columns |= {"row": rows, "outer": np.where(outer == NONE, rows, outer)}
-    columns["kernels"] = np.bincount(places[call_above] + 1, minlength=len(rows) + 1)[1:]
     return Calls(sample, columns, places[call_above], known, limits)
 
 
